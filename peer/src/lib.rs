@@ -1,0 +1,1 @@
+//! A software peer for ACCL: CPU ranks in FPGA communicators.

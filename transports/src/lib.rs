@@ -1,0 +1,104 @@
+//! The links that carry ACCL messages: bytes in and out, and nothing about collectives.
+//!
+//! A transport starts in two steps, so that a program can place its own barriers between them:
+//! its module's `listen` claims the rank's address, and [`Listening::connect`] reaches the others.
+
+mod watch;
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use accl_protocol::Node;
+use accl_protocol::links::Links;
+use accl_protocol::settings::RankKind;
+
+pub use watch::{Bell, Watch};
+
+/// A connected set of links. No method but [`close`](Self::close) blocks.
+pub trait Transport: Links + Send {
+    /// Does the work that no single link asks for: accepting, draining a shared socket, timers.
+    ///
+    /// It is called now and then during a wait and after every sleep, not once per message.
+    /// A failure is kept, and reported by the links that it affects.
+    fn progress(&mut self);
+
+    /// Says what to sleep on: input from the nodes that `reading` selects, room on the links whose
+    /// last send or flush fell short, and whatever [`progress`](Self::progress) attends to.
+    ///
+    /// The sleep happens without the transport, which other threads may use meanwhile.
+    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch);
+
+    /// Whether data is lost unless [`progress`](Self::progress) also runs between calls.
+    fn lossy(&self) -> bool {
+        false
+    }
+
+    /// Ends every link without losing what was flushed, after [`Network::linger`] if there is an FPGA.
+    fn close(&mut self);
+}
+
+/// A transport that holds its address and has not yet reached the other ranks.
+pub trait Listening: Send {
+    /// Reaches every other rank, or fails at [`Network::timeout`].
+    fn connect(self: Box<Self>) -> Result<Box<dyn Transport>, StartError>;
+}
+
+/// What a transport knows of the cluster.
+#[derive(Clone, Debug)]
+pub struct Network {
+    /// This rank.
+    pub local: Node,
+    /// Every rank, in order.
+    pub members: Vec<Member>,
+    /// The deadline for start-up and for closing.
+    pub timeout: Duration,
+    /// How long links to FPGAs stay open at the end.
+    pub linger: Duration,
+    /// How many eager messages an FPGA can hold.
+    pub rx_buffer_count: usize,
+    /// The largest eager payload that an FPGA sends this rank.
+    pub max_fpga_payload: usize,
+    /// The most bits a second sent to one FPGA over a link that has no flow control.
+    pub pacing_rate: u64,
+}
+
+/// One rank's place on the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Member {
+    /// Whether it is an FPGA.
+    pub kind: RankKind,
+    /// Where it listens.
+    pub address: SocketAddr,
+}
+
+/// Why a transport did not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// This host cannot serve an entry of the cluster file. Nothing was sent.
+    #[error("rank {rank} ({address}): {reason}")]
+    Unusable {
+        /// The entry at fault.
+        rank: Node,
+        /// Its address.
+        address: SocketAddr,
+        /// What is wrong, and what to do about it.
+        reason: String,
+    },
+    /// Another rank could not be reached in time.
+    #[error("rank {rank} ({address}) was not reached within {waited:?}: {reason}")]
+    Unreached {
+        /// The first rank that is missing.
+        rank: Node,
+        /// Its address.
+        address: SocketAddr,
+        /// How long this rank tried.
+        waited: Duration,
+        /// What happened on the last try.
+        reason: String,
+    },
+    /// The operating system reported a failure.
+    #[error(transparent)]
+    System(#[from] io::Error),
+}
