@@ -1,0 +1,100 @@
+//! The vector instructions behind reductions, chosen at run time.
+//!
+//! They need `unsafe`, which the protocol crate forbids, so they live here. Elements are
+//! little-endian and need no alignment.
+
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+/// The two sides of `out = left ∘ right`, each as long as `out`.
+#[derive(Clone, Copy, Debug)]
+pub enum Operands<'a> {
+    /// Left, then right; `out` is only written.
+    Both(&'a [u8], &'a [u8]),
+    /// The left side; `out` holds the right.
+    Left(&'a [u8]),
+    /// The right side; `out` holds the left.
+    Right(&'a [u8]),
+}
+
+/// Applies `op` to each pair of `N`-byte elements, with the widest vectors that this CPU has.
+#[inline]
+pub fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([u8; N], [u8; N]) -> [u8; N]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = x86::Cpu::detect() {
+        return cpu.zip(out, operands, op);
+    }
+    portable::zip(out, operands, op);
+}
+
+/// Adds f16 values. `TRUNCATE` is as in [`narrow`]; of two NaNs the left one survives.
+pub fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = x86::Cpu::detect() {
+        return cpu.add_f16::<TRUNCATE>(out, operands);
+    }
+    portable::zip(out, operands, portable::add_f16::<TRUNCATE>);
+}
+
+/// Converts f32 to f16: to the nearest, or with `TRUNCATE` by dropping the low bits, where
+/// magnitudes from 65536 become infinite.
+pub fn narrow<const TRUNCATE: bool>(out: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = x86::Cpu::detect() {
+        return cpu.narrow::<TRUNCATE>(out, from);
+    }
+    portable::map(out, from, portable::narrow::<TRUNCATE>);
+}
+
+/// Converts f16 to f32.
+pub fn widen(out: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = x86::Cpu::detect() {
+        return cpu.widen(out, from);
+    }
+    portable::map(out, from, portable::widen);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn every_f16() -> Vec<u8> {
+        (0..=u16::MAX).flat_map(u16::to_le_bytes).collect()
+    }
+
+    /// Every high half, with low bits on each side of a rounding tie.
+    fn many_f32() -> Vec<u8> {
+        let lows = [0, 1, 0x0fff, 0x1000, 0x1001, 0x3000, 0xe000, 0xefff, 0xf000, 0xffff];
+        (0..=0xffffu32).flat_map(|high| lows.map(|low| high << 16 | low)).flat_map(u32::to_le_bytes).collect()
+    }
+
+    fn agree<const TRUNCATE: bool>() {
+        let floats = &many_f32()[4..];
+        let (mut fast, mut plain) = (vec![0; floats.len() / 2], vec![0; floats.len() / 2]);
+        narrow::<TRUNCATE>(&mut fast, floats);
+        portable::map(&mut plain, floats, portable::narrow::<TRUNCATE>);
+        assert!(fast == plain, "narrow");
+
+        let halves = every_f16();
+        for shift in [0, 2, 6, 2048, 4098, 60000, 65536, 65538] {
+            let (left, right) = (&halves[shift..], &halves[..halves.len() - shift]);
+            let (mut fast, mut plain) = (left.to_vec(), vec![0; left.len()]);
+            add_f16::<TRUNCATE>(&mut fast, Operands::Right(right));
+            portable::zip(&mut plain, Operands::Both(left, right), portable::add_f16::<TRUNCATE>);
+            assert!(fast == plain, "add, shifted by {shift}");
+        }
+    }
+
+    #[test]
+    fn vector_code_agrees_with_portable_code() {
+        agree::<true>();
+        agree::<false>();
+        let halves = &every_f16()[2..];
+        let (mut fast, mut plain) = (vec![0; halves.len() * 2], vec![0; halves.len() * 2]);
+        widen(&mut fast, halves);
+        portable::map(&mut plain, halves, portable::widen);
+        assert!(fast == plain, "widen");
+    }
+}

@@ -1,0 +1,57 @@
+//! Loops that any CPU runs, and that the compiler vectorises for the instructions it is given.
+
+use half::f16;
+
+use crate::Operands;
+
+/// The first magnitude that truncation cannot hold in an f16.
+pub const OVERFLOW: f32 = 65536.0;
+
+#[inline(always)]
+pub fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([u8; N], [u8; N]) -> [u8; N]) {
+    let out = out.as_chunks_mut().0.iter_mut();
+    match operands {
+        Operands::Both(left, right) => {
+            for ((out, left), right) in out.zip(left.as_chunks().0).zip(right.as_chunks().0) {
+                *out = op(*left, *right);
+            }
+        }
+        Operands::Left(left) => {
+            for (out, left) in out.zip(left.as_chunks().0) {
+                *out = op(*left, *out);
+            }
+        }
+        Operands::Right(right) => {
+            for (out, right) in out.zip(right.as_chunks().0) {
+                *out = op(*out, *right);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn map<const FROM: usize, const TO: usize>(
+    out: &mut [u8],
+    from: &[u8],
+    op: impl Fn([u8; FROM]) -> [u8; TO],
+) {
+    for (out, from) in out.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
+        *out = op(*from);
+    }
+}
+
+pub fn add_f16<const TRUNCATE: bool>(left: [u8; 2], right: [u8; 2]) -> [u8; 2] {
+    let [left, right] = [left, right].map(|half| f32::from_le_bytes(widen(half)));
+    narrow::<TRUNCATE>((left + if left.is_nan() { left } else { right }).to_le_bytes())
+}
+
+pub fn narrow<const TRUNCATE: bool>(float: [u8; 4]) -> [u8; 2] {
+    let float = f32::from_le_bytes(float);
+    let nearest = f16::from_f32(float);
+    let grew = TRUNCATE && float.abs() < OVERFLOW && nearest.to_f32().abs() > float.abs();
+    (nearest.to_bits() - u16::from(grew)).to_le_bytes()
+}
+
+pub fn widen(half: [u8; 2]) -> [u8; 4] {
+    f16::from_le_bytes(half).to_f32().to_le_bytes()
+}

@@ -1,0 +1,107 @@
+//! AVX2 and F16C.
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use crate::{Operands, portable};
+
+/// Proof that this CPU has AVX2 and F16C.
+#[derive(Clone, Copy)]
+pub struct Cpu(());
+
+impl Cpu {
+    #[inline]
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Self(()))
+    }
+
+    #[inline]
+    pub fn zip<const N: usize>(
+        self,
+        out: &mut [u8],
+        operands: Operands<'_>,
+        op: impl Fn([u8; N], [u8; N]) -> [u8; N],
+    ) {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { zip(out, operands, op) }
+    }
+
+    pub fn add_f16<const TRUNCATE: bool>(self, out: &mut [u8], operands: Operands<'_>) {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { add_f16::<TRUNCATE>(out, operands) }
+    }
+
+    pub fn narrow<const TRUNCATE: bool>(self, out: &mut [u8], from: &[u8]) {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { narrow::<TRUNCATE>(out, from) }
+    }
+
+    pub fn widen(self, out: &mut [u8], from: &[u8]) {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { widen(out, from) }
+    }
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([u8; N], [u8; N]) -> [u8; N]) {
+    portable::zip(out, operands, op);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
+    portable::zip(out, operands, |left, right| {
+        let (left, right) = (load_halves(left), load_halves(right));
+        let right = _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(left, left), right);
+        store_halves::<TRUNCATE>(_mm256_add_ps(left, right))
+    });
+    let whole = out.len() / 16 * 16;
+    let rest = match operands {
+        Operands::Both(left, right) => Operands::Both(&left[whole..], &right[whole..]),
+        Operands::Left(left) => Operands::Left(&left[whole..]),
+        Operands::Right(right) => Operands::Right(&right[whole..]),
+    };
+    portable::zip(&mut out[whole..], rest, portable::add_f16::<TRUNCATE>);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn narrow<const TRUNCATE: bool>(out: &mut [u8], from: &[u8]) {
+    portable::map(out, from, |floats| {
+        // SAFETY: any 32 bytes are eight floats.
+        store_halves::<TRUNCATE>(unsafe { transmute::<[u8; 32], __m256>(floats) })
+    });
+    let whole = out.len() / 16 * 16;
+    portable::map(&mut out[whole..], &from[whole * 2..], portable::narrow::<TRUNCATE>);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn widen(out: &mut [u8], from: &[u8]) {
+    // SAFETY: any eight floats are 32 bytes.
+    portable::map(out, from, |halves| unsafe { transmute::<__m256, [u8; 32]>(load_halves(halves)) });
+    let whole = from.len() / 16 * 16;
+    portable::map(&mut out[whole * 2..], &from[whole..], portable::widen);
+}
+
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn load_halves(halves: [u8; 16]) -> __m256 {
+    // SAFETY: any 16 bytes are a vector of integers.
+    _mm256_cvtph_ps(unsafe { transmute::<[u8; 16], __m128i>(halves) })
+}
+
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn store_halves<const TRUNCATE: bool>(floats: __m256) -> [u8; 16] {
+    let halves = if TRUNCATE {
+        // The instruction would stop at the largest finite f16. Scaling up and back makes the
+        // overflowing magnitudes infinite and changes no other.
+        let scale = 2f32.powi(127) / portable::OVERFLOW * 2.0;
+        let scaled =
+            _mm256_mul_ps(_mm256_mul_ps(floats, _mm256_set1_ps(scale)), _mm256_set1_ps(scale.recip()));
+        _mm256_cvtps_ph::<_MM_FROUND_TO_ZERO>(scaled)
+    } else {
+        _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats)
+    };
+    // SAFETY: any vector of integers is 16 bytes.
+    unsafe { transmute::<__m128i, [u8; 16]>(halves) }
+}

@@ -1,0 +1,300 @@
+//! One call, described without its buffers.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, FromRepr, VariantArray, VariantNames};
+
+use crate::Rank;
+use crate::element::{DType, Function};
+use crate::header::{MAX_STREAM_ID, TAG_ANY};
+
+/// What a call does. The numbers are upstream's opcodes, except that upstream's `stream_put` is a send.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    FromRepr,
+    VariantArray,
+    VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Op {
+    /// Copies the input to the output, on this rank (C12).
+    Copy = 1,
+    /// Reduces the input with a second operand, on this rank (C12).
+    Combine = 2,
+    /// Sends to one rank (C1).
+    Send = 3,
+    /// Receives from one rank (C1).
+    Recv = 4,
+    /// Gives the root's elements to every rank (C3).
+    Bcast = 5,
+    /// Gives block `i` of the root's input to rank `i` (C4).
+    Scatter = 6,
+    /// Puts rank `i`'s input in block `i` of the root's output (C5).
+    Gather = 7,
+    /// Reduces all inputs into the root's output (C7).
+    Reduce = 8,
+    /// Puts rank `i`'s input in block `i` of every output (C6).
+    Allgather = 9,
+    /// Reduces all inputs into every output (C9).
+    Allreduce = 10,
+    /// Reduces block `i` of all inputs into rank `i`'s output (C8).
+    ReduceScatter = 11,
+    /// Returns once every rank has entered (C11).
+    Barrier = 12,
+    /// Puts block `j` of rank `i`'s input in block `i` of rank `j`'s output (C10).
+    Alltoall = 13,
+    /// Sends to a stream of one rank, which makes no call for it (C2).
+    StreamPut = 14,
+    /// Does nothing (C12).
+    Nop = 255,
+}
+
+impl Op {
+    /// Whether every rank of the communicator makes the call.
+    #[inline]
+    pub fn is_collective(self) -> bool {
+        !self.is_point_to_point() && !matches!(self, Self::Copy | Self::Combine | Self::Nop)
+    }
+
+    /// Whether it involves one other rank, its `peer`.
+    #[inline]
+    pub fn is_point_to_point(self) -> bool {
+        matches!(self, Self::Send | Self::Recv | Self::StreamPut)
+    }
+
+    /// Whether it has a `root`.
+    #[inline]
+    pub fn is_rooted(self) -> bool {
+        matches!(self, Self::Bcast | Self::Scatter | Self::Gather | Self::Reduce)
+    }
+
+    /// Whether it has a `function`.
+    #[inline]
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::Combine | Self::Reduce | Self::Allreduce | Self::ReduceScatter)
+    }
+}
+
+/// The element types of a call. They are all the same, or a mix of f32 and f16 (A2).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Types {
+    /// Of the input.
+    pub input: DType,
+    /// Of the second operand of a combine.
+    pub operand: DType,
+    /// Of the output.
+    pub output: DType,
+    /// On the wire.
+    pub wire: DType,
+}
+
+impl Types {
+    /// One type throughout.
+    #[inline]
+    pub const fn all(dtype: DType) -> Self {
+        Self { input: dtype, operand: dtype, output: dtype, wire: dtype }
+    }
+
+    /// An input and an output that may differ. The wire carries the wider.
+    #[inline]
+    pub const fn between(input: DType, output: DType) -> Self {
+        let wire = if input.width() >= output.width() { input } else { output };
+        Self { input, operand: input, output, wire }
+    }
+
+    /// Whether anything is compressed.
+    #[inline]
+    pub fn compressed(self) -> bool {
+        self != Self::all(self.wire)
+    }
+
+    /// The uncompressed type, in which the firmware measures a call (E1, E2).
+    #[inline]
+    pub fn full(self) -> DType {
+        if self.compressed() { DType::F32 } else { self.wire }
+    }
+
+    /// The type that reductions are computed in (A2).
+    #[inline]
+    pub fn arithmetic(self) -> DType {
+        if self.compressed() { DType::F16 } else { self.wire }
+    }
+}
+
+/// A call. Fields that its `op` has no use for are ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Call {
+    /// What it does.
+    pub op: Op,
+    /// Elements; where a buffer holds a block per rank, elements in one block.
+    pub count: usize,
+    /// The element types.
+    pub types: Types,
+    /// The root of a bcast, scatter, gather or reduce.
+    pub root: Rank,
+    /// The other rank of a send, recv or stream_put.
+    pub peer: Rank,
+    /// The tag of a send or recv.
+    pub tag: u32,
+    /// The stream of a stream_put.
+    pub stream_id: u8,
+    /// The reduction.
+    pub function: Function,
+    /// Whether one buffer, passed as the output, also holds the input. Where only one of the two
+    /// has a block per rank, the other is this rank's block of it.
+    pub in_place: bool,
+    /// Whether the input or output is a stream, which makes the call eager at any size (E1).
+    pub streamed: bool,
+}
+
+/// Why a call makes no sense.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum InvalidCall {
+    /// The root or peer is not in the communicator.
+    #[error("there is no rank {rank} in a communicator of {size}")]
+    NoSuchRank {
+        /// The rank named.
+        rank: Rank,
+        /// The communicator's size.
+        size: usize,
+    },
+    /// Two types that cannot be mixed.
+    #[error("{0} and {1} cannot be mixed; the only compression is f32 to f16")]
+    Types(DType, DType),
+    /// The wire is f32 though every buffer is f16.
+    #[error("f16 buffers cannot be sent as f32; the only compression is f32 to f16")]
+    Expansion,
+    /// The stream id is too high.
+    #[error("stream id {0} is over the highest, {MAX_STREAM_ID}")]
+    StreamId(u8),
+    /// The call is larger than its schedule can describe.
+    #[error("{count} elements are too many; the limit is {limit}")]
+    TooLarge {
+        /// The call's count.
+        count: usize,
+        /// The largest count.
+        limit: usize,
+    },
+    /// A buffer has the wrong length.
+    #[error("the {name} holds {found} elements, but the call needs {needed}")]
+    Length {
+        /// Which buffer.
+        name: &'static str,
+        /// Its length.
+        found: usize,
+        /// The right length.
+        needed: usize,
+    },
+}
+
+impl Call {
+    /// A call with root and peer 0, the any-tag, and sum.
+    #[inline]
+    pub const fn new(op: Op, count: usize, dtype: DType) -> Self {
+        Self {
+            op,
+            count,
+            types: Types::all(dtype),
+            root: 0,
+            peer: 0,
+            tag: TAG_ANY,
+            stream_id: 0,
+            function: Function::Sum,
+            in_place: false,
+            streamed: false,
+        }
+    }
+
+    /// Blocks of `count` elements that `rank` of `size` reads and writes: `(input, output)`.
+    #[inline]
+    pub fn blocks(&self, rank: Rank, size: usize) -> (usize, usize) {
+        let at_root = usize::from(rank == self.root);
+        match self.op {
+            Op::Copy | Op::Combine | Op::Allreduce => (1, 1),
+            Op::Send | Op::StreamPut => (1, 0),
+            Op::Recv => (0, 1),
+            Op::Bcast => (at_root, 1 - at_root),
+            Op::Scatter => (size * at_root, 1),
+            Op::Gather => (1, size * at_root),
+            Op::Reduce => (1, at_root),
+            Op::Allgather => (1, size),
+            Op::ReduceScatter => (size, 1),
+            Op::Alltoall => (size, size),
+            Op::Barrier | Op::Nop => (0, 0),
+        }
+    }
+
+    /// Elements in the buffers of `rank` of `size`: `(input, output)`. In place there is only an output.
+    #[inline]
+    pub fn lengths(&self, rank: Rank, size: usize) -> (usize, usize) {
+        let (input, output) = self.blocks(rank, size);
+        let (input, output) = if self.in_place { (0, input.max(output)) } else { (input, output) };
+        (input.saturating_mul(self.count), output.saturating_mul(self.count))
+    }
+
+    /// Checks what does not depend on buffers or on the firmware.
+    #[inline]
+    pub fn validate(&self, size: usize) -> Result<(), InvalidCall> {
+        for (used, rank) in [(self.op.is_rooted(), self.root), (self.op.is_point_to_point(), self.peer)] {
+            if used && rank >= size {
+                return Err(InvalidCall::NoSuchRank { rank, size });
+            }
+        }
+        if self.op == Op::StreamPut && self.stream_id > MAX_STREAM_ID {
+            return Err(InvalidCall::StreamId(self.stream_id));
+        }
+        if self.types.compressed() {
+            let Types { input, operand, output, wire } = self.types;
+            let float = |dtype| matches!(dtype, DType::F16 | DType::F32);
+            let odd = |&other: &DType| other != input && !(float(input) && float(other) && !self.in_place);
+            if let Some(other) = [operand, output].into_iter().find(odd) {
+                return Err(InvalidCall::Types(input, other));
+            } else if !(float(input) && float(wire)) {
+                return Err(InvalidCall::Types(input, wire));
+            } else if [input, operand, output] == [DType::F16; 3] {
+                return Err(InvalidCall::Expansion);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.op)?;
+        if matches!(self.op, Op::Barrier | Op::Nop) {
+            return Ok(());
+        }
+        if self.op.reduces() {
+            write!(f, " ({})", self.function)?;
+        }
+        write!(f, " of {} {}", self.count, self.types.full())?;
+        if self.types.wire != self.types.full() {
+            write!(f, " as {}", self.types.wire)?;
+        }
+        match self.op {
+            Op::StreamPut => write!(f, " to stream {} of rank {}", self.stream_id, self.peer),
+            Op::Send | Op::Recv => {
+                write!(f, " {} rank {}", if self.op == Op::Send { "to" } else { "from" }, self.peer)?;
+                if self.tag == TAG_ANY { Ok(()) } else { write!(f, " with tag {}", self.tag) }
+            }
+            op if op.is_rooted() => write!(f, " with root {}", self.root),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Messages that came before their call, and how a step picks among them (M1, M4, M5).
+
+use std::collections::VecDeque;
+use std::fmt::Write;
+
+use crate::failure::tag;
+use crate::header::{Header, Kind, WORD};
+
+/// Spare buffers are kept for reuse up to this many bytes in all.
+const MAX_SPARE_BYTES: usize = 8 << 20;
+
+/// The messages that a step can use.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Want {
+    pub kind: Kind,
+    /// See [`channel`].
+    pub channel: u64,
+    /// If set, messages with another [`key`] are passed over.
+    pub key: Option<u64>,
+}
+
+impl Want {
+    #[inline]
+    pub(super) fn takes(&self, header: &Header) -> bool {
+        header.kind == self.kind
+            && header.stream.is_none()
+            && channel(header) == self.channel
+            && self.key.is_none_or(|wanted| key(header) == wanted)
+    }
+
+    /// The channel of an FPGA's messages, given its rank in the communicator.
+    #[inline]
+    pub fn fpga_channel(rank: u32) -> u64 {
+        u64::from(rank) << 2
+    }
+}
+
+/// Tells a link's communicators apart: by the stamp from a CPU rank, by `src` from an FPGA. A
+/// write has no header on an RDMA link, so writes are found by address alone.
+#[inline]
+fn channel(header: &Header) -> u64 {
+    match header.stamp.context.get() {
+        _ if header.kind == Kind::Write => 0,
+        0 => Want::fpga_channel(header.src),
+        context => context,
+    }
+}
+
+/// What tells apart the messages of one kind on one channel.
+#[inline]
+fn key(header: &Header) -> u64 {
+    match header.kind {
+        Kind::Eager => header.seqn.into(),
+        Kind::Offer => header.tag.into(),
+        _ => header.address,
+    }
+}
+
+/// A run of one message's payload.
+#[derive(Debug)]
+pub(super) struct Piece {
+    pub header: Header,
+    /// Where in the payload `bytes` starts.
+    pub offset: usize,
+    pub bytes: Vec<u8>,
+}
+
+/// The pieces held from one link, in a queue for each kind and channel that has any.
+#[derive(Debug, Default)]
+pub(super) struct Held {
+    queues: Vec<VecDeque<Piece>>,
+    /// Their [`cost`].
+    pub bytes: usize,
+}
+
+/// Where a piece is in a [`Held`].
+#[derive(Clone, Copy)]
+pub(super) struct Slot(usize, usize);
+
+impl Held {
+    #[inline]
+    pub fn find(&self, want: &Want) -> Option<Slot> {
+        if self.bytes == 0 {
+            return None;
+        }
+        let queue = self.queue(want.kind, want.channel)?;
+        Some(Slot(queue, self.queues[queue].iter().position(|piece| want.takes(&piece.header))?))
+    }
+
+    pub fn piece(&self, Slot(queue, index): Slot) -> &Piece {
+        &self.queues[queue][index]
+    }
+
+    pub fn push(&mut self, pool: &mut Pool, header: &Header, offset: usize, payload: &[u8]) {
+        let queue = self.queue(header.kind, channel(header));
+        let queue = queue.or_else(|| self.queues.iter().position(VecDeque::is_empty)).unwrap_or_else(|| {
+            self.queues.push(VecDeque::new());
+            self.queues.len() - 1
+        });
+        let mut bytes = pool.take();
+        bytes.extend_from_slice(payload);
+        self.bytes += cost(payload);
+        pool.held += cost(payload);
+        self.queues[queue].push_back(Piece { header: *header, offset, bytes });
+    }
+
+    pub fn remove(&mut self, pool: &mut Pool, Slot(queue, index): Slot) {
+        if let Some(piece) = self.queues[queue].remove(index) {
+            self.bytes -= cost(&piece.bytes);
+            pool.held -= cost(&piece.bytes);
+            pool.give(piece.bytes);
+        }
+    }
+
+    pub fn describe(&self) -> Option<String> {
+        let mut headers =
+            self.queues.iter().flatten().filter(|piece| piece.offset == 0).map(|piece| piece.header);
+        let mut text = String::new();
+        for Header { kind, count, tag: number, src, seqn, .. } in headers.by_ref().take(3) {
+            let separator = if text.is_empty() { "" } else { "; " };
+            let _ =
+                write!(text, "{separator}{kind} with count {count}, {}, src {src}, seqn {seqn}", tag(number));
+        }
+        match headers.count() {
+            0 => (!text.is_empty()).then_some(text),
+            more => Some(format!("{text}; and {more} more")),
+        }
+    }
+
+    fn queue(&self, kind: Kind, wanted: u64) -> Option<usize> {
+        let holds = |piece: &Piece| piece.header.kind == kind && channel(&piece.header) == wanted;
+        self.queues.iter().position(|queue| queue.front().is_some_and(holds))
+    }
+}
+
+/// What holding `payload` counts as, so that a flood of tiny messages meets the limit too.
+pub(super) fn cost(payload: &[u8]) -> usize {
+    payload.len() + 2 * WORD
+}
+
+/// Buffers for held pieces, reused so that a steady flow allocates nothing.
+#[derive(Debug, Default)]
+pub(super) struct Pool {
+    spare: Vec<Vec<u8>>,
+    spare_bytes: usize,
+    /// The cost of the pieces held from all links.
+    pub held: usize,
+}
+
+impl Pool {
+    fn take(&mut self) -> Vec<u8> {
+        let bytes = self.spare.pop().unwrap_or_default();
+        self.spare_bytes -= bytes.capacity();
+        bytes
+    }
+
+    fn give(&mut self, mut bytes: Vec<u8>) {
+        if bytes.capacity() > 0 && self.spare_bytes + bytes.capacity() <= MAX_SPARE_BYTES {
+            bytes.clear();
+            self.spare_bytes += bytes.capacity();
+            self.spare.push(bytes);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! One rank's end of all its links: what the communicators share.
+//!
+//! A step pulls the messages that it wants straight off a link. Whatever stands before them is
+//! *held* until its own call comes.
+
+mod held;
+mod receive;
+mod streams;
+
+use std::ops::Range;
+
+pub(crate) use held::Want;
+use held::{Held, Pool};
+pub(crate) use receive::Fragment;
+pub use streams::{StreamChunk, Streams};
+
+use crate::Node;
+use crate::failure::Cause;
+use crate::header::Header;
+use crate::links::{Hint, LinkError, Links, Taken};
+use crate::settings::RankKind;
+
+/// The most bytes that wait for calls or stream readers, over all links.
+pub const MAX_HELD_BYTES: usize = 1 << 30;
+
+/// The addresses that this rank offers. They are made up, and within the 48 bits that an FPGA keeps.
+const ADDRESSES: Range<u64> = 1 << 32..1 << 47;
+
+/// The state of every link.
+#[derive(Debug)]
+pub struct Endpoint {
+    local: Node,
+    peers: Vec<Peer>,
+    pool: Pool,
+    streams: Streams,
+    next_address: u64,
+    next_owner: u64,
+}
+
+#[derive(Debug)]
+struct Peer {
+    kind: RankKind,
+    /// The message that is coming off the link, and how much of its payload has been taken.
+    current: Option<(Header, usize)>,
+    held: Held,
+    /// The start of a stream message whose end has not come.
+    partial: Vec<u8>,
+    /// What this peer may write to (R4).
+    windows: Vec<Range<u64>>,
+    /// The call that is halfway through a message to this peer.
+    sender: Option<u64>,
+    /// Why nothing more can be received, and why nothing more can be sent.
+    failed: [Option<Cause>; 2],
+}
+
+impl Endpoint {
+    /// The endpoint of `local`, in a cluster of these `kinds`.
+    pub fn new(local: Node, kinds: impl IntoIterator<Item = RankKind>) -> Self {
+        let peer = |kind| Peer {
+            kind,
+            current: None,
+            held: Held::default(),
+            partial: Vec::new(),
+            windows: Vec::new(),
+            sender: None,
+            failed: [None, None],
+        };
+        Self {
+            local,
+            peers: kinds.into_iter().map(peer).collect(),
+            pool: Pool::default(),
+            streams: Streams::default(),
+            next_address: ADDRESSES.start,
+            next_owner: 0,
+        }
+    }
+
+    /// What has arrived for this rank's streams.
+    pub fn streams(&mut self) -> &mut Streams {
+        &mut self.streams
+    }
+
+    /// The first few messages that are held from `node`, in words.
+    pub fn describe_held(&self, node: Node) -> Option<String> {
+        self.peers[node].held.describe()
+    }
+
+    /// Why the link from `node` has ended, if it has.
+    pub fn failure(&self, node: Node) -> Option<&Cause> {
+        self.peers[node].failed[0].as_ref()
+    }
+
+    /// A number for one call, under which it sends.
+    #[inline]
+    pub(crate) fn new_owner(&mut self) -> u64 {
+        self.next_owner += 1;
+        self.next_owner
+    }
+
+    /// Sends or continues a message, unless another call is halfway through one to this node.
+    #[inline]
+    pub(crate) fn send<L: Links + ?Sized>(
+        &mut self,
+        links: &mut L,
+        (owner, to): (u64, Node),
+        header: &Header,
+        payload: &[u8],
+        hint: Hint,
+    ) -> Result<Taken, Cause> {
+        if to == self.local {
+            self.hold(to, header, 0, payload)?;
+            return Ok(Taken::All);
+        }
+        let peer = &mut self.peers[to];
+        if let Some(cause) = &peer.failed[1] {
+            return Err(cause.clone());
+        } else if peer.sender.is_some_and(|sender| sender != owner) {
+            return Ok(Taken::Nothing);
+        }
+        let taken = links.send(to, header, payload, hint)?;
+        match taken {
+            Taken::Nothing => {}
+            Taken::Part => peer.sender = Some(owner),
+            Taken::All => peer.sender = None,
+        }
+        Ok(taken)
+    }
+
+    #[inline]
+    pub(crate) fn flush<L: Links + ?Sized>(&mut self, links: &mut L, to: Node) -> Result<bool, LinkError> {
+        if to == self.local { Ok(true) } else { links.flush(to) }
+    }
+
+    /// Gives up the call `owner`, which may be halfway through a message to `node`.
+    pub(crate) fn abandon(&mut self, owner: u64, node: Node) {
+        let peer = &mut self.peers[node];
+        if peer.sender == Some(owner) {
+            peer.failed[1] = Some(Cause::Torn);
+        }
+    }
+
+    /// Lets `node` write `len` bytes, and returns where.
+    pub(crate) fn open_window(&mut self, node: Node, len: usize) -> u64 {
+        let span = (len as u64).next_multiple_of(4096);
+        if self.next_address + span > ADDRESSES.end {
+            self.next_address = ADDRESSES.start;
+        }
+        let start = self.next_address;
+        self.next_address += span;
+        self.peers[node].windows.push(start..start + len as u64);
+        start
+    }
+
+    pub(crate) fn close_window(&mut self, node: Node, start: u64) {
+        self.peers[node].windows.retain(|window| window.start != start);
+    }
+}

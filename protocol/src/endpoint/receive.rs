@@ -1,0 +1,248 @@
+//! Taking messages off the links: for the step that wants them, or to be held.
+
+use super::held::{Pool, Slot, Want, cost};
+use super::{Endpoint, MAX_HELD_BYTES, Peer};
+use crate::Node;
+use crate::failure::Cause;
+use crate::header::{Header, Kind};
+use crate::links::{LinkError, Links};
+use crate::settings::RankKind;
+
+/// The most bytes of `tuned` collectives that are held from one link to relieve their sender.
+const MAX_RELIEF_BYTES: usize = 2 << 20;
+
+impl Endpoint {
+    /// Finds the next payload bytes, or the empty message, that `want` takes from `from`.
+    #[inline]
+    pub(crate) fn pull<'a, L: Links + ?Sized>(
+        &'a mut self,
+        links: &'a mut L,
+        from: Node,
+        want: &Want,
+    ) -> Result<Option<Fragment<'a, L>>, Cause> {
+        let slot = self.peers[from].held.find(want);
+        while slot.is_none() {
+            if from == self.local || !self.load(links, from)? {
+                return Ok(None);
+            } else if self.peers[from].current.as_ref().is_some_and(|(header, _)| want.takes(header)) {
+                break;
+            } else if !self.hold_current(links, from)? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Fragment { peer: &mut self.peers[from], pool: &mut self.pool, links, from, slot }))
+    }
+
+    /// Holds what has arrived and should not stay in its link, and says whether there was any.
+    ///
+    /// An FPGA has no flow control, so its messages are always taken. Those of CPU ranks are taken
+    /// to `relieve` them, when this rank cannot send, since both ends may be sending. Stream
+    /// messages are always delivered. A failure is kept for the call that needs the link.
+    pub fn sweep<L: Links + ?Sized>(&mut self, links: &mut L, relieve: bool) -> bool {
+        let mut moved = false;
+        for from in (0..self.local).chain(self.local + 1..self.peers.len()) {
+            // A bound on the turns keeps one fast sender from occupying the caller.
+            for _ in 0..256 {
+                let known = self.peers[from].failed[0].is_some();
+                match self.load(links, from) {
+                    Ok(true) if self.sweeps(from, relieve) && self.hold_current(links, from) == Ok(true) => {
+                        moved = true
+                    }
+                    Err(_) if !known => moved = true,
+                    _ => break,
+                }
+            }
+        }
+        moved
+    }
+
+    /// Whether [`sweep`](Self::sweep) would take more from `from`.
+    pub fn sweeps(&self, from: Node, relieve: bool) -> bool {
+        let peer = &self.peers[from];
+        match &peer.current {
+            _ if from == self.local || peer.failed[0].is_some() => false,
+            None => true,
+            Some(_) if self.held_bytes() >= MAX_HELD_BYTES / 2 => false,
+            Some((header, _)) if header.stream.is_some() || peer.kind == RankKind::Fpga => true,
+            Some((header, _)) if header.stamp.context.get() & 1 == 1 => {
+                relieve && peer.held.bytes < MAX_RELIEF_BYTES
+            }
+            Some(_) => relieve,
+        }
+    }
+
+    /// Makes sure that `from` has a current message, if one has arrived.
+    #[inline]
+    fn load<L: Links + ?Sized>(&mut self, links: &mut L, from: Node) -> Result<bool, Cause> {
+        let peer = &mut self.peers[from];
+        if let Some(cause) = &peer.failed[0] {
+            return Err(cause.clone());
+        } else if peer.current.is_some() {
+            return Ok(true);
+        }
+        match links.header(from) {
+            Ok(None) => Ok(false),
+            Ok(Some(header)) if header.kind == Kind::Eager && peer.kind == RankKind::Cpu => {
+                peer.current = Some((header, 0));
+                Ok(true)
+            }
+            Ok(Some(header)) => peer.admit(header).map(|()| true).map_err(|cause| peer.fail(cause)),
+            Err(error) => Err(peer.fail(error.into())),
+        }
+    }
+
+    /// Holds what has arrived of the current message from `from`, and says whether anything had.
+    #[cold]
+    fn hold_current<L: Links + ?Sized>(&mut self, links: &mut L, from: Node) -> Result<bool, Cause> {
+        let Some((header, offset)) = self.peers[from].current else { return Ok(false) };
+        let mut len = 0;
+        if header.payload_len() == 0 {
+            self.hold(from, &header, 0, &[])?;
+        } else {
+            let bytes = links.payload(from).map_err(|error| self.peers[from].fail(error.into()))?;
+            len = bytes.len();
+            if len == 0 {
+                return Ok(false);
+            }
+            self.hold(from, &header, offset, bytes)?;
+            links.consume(from, len).map_err(|error| self.peers[from].fail(error.into()))?;
+        }
+        self.peers[from].advance(len);
+        Ok(true)
+    }
+
+    pub(super) fn hold(
+        &mut self,
+        from: Node,
+        header: &Header,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<(), Cause> {
+        if self.held_bytes() + cost(bytes) > MAX_HELD_BYTES {
+            return Err(Cause::Full { limit: MAX_HELD_BYTES });
+        }
+        let peer = &mut self.peers[from];
+        let Some(id) = header.stream else {
+            peer.held.push(&mut self.pool, header, offset, bytes);
+            return Ok(());
+        };
+        peer.partial.extend_from_slice(bytes);
+        self.pool.held += bytes.len();
+        if offset + bytes.len() == header.payload_len() {
+            self.streams.push(id, from, &peer.partial);
+            self.pool.held -= peer.partial.len();
+            peer.partial.clear();
+        }
+        Ok(())
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.pool.held + self.streams.cost()
+    }
+}
+
+impl Peer {
+    /// Makes `header` the current message, if this peer may send it.
+    fn admit(&mut self, mut header: Header) -> Result<(), Cause> {
+        if self.kind == RankKind::Fpga {
+            header.stamp = Default::default();
+        }
+        let (address, len) = (header.address, header.payload_len());
+        let inside =
+            |window: &std::ops::Range<u64>| window.contains(&address) && len as u64 <= window.end - address;
+        match header.kind {
+            Kind::Write if !self.windows.iter().any(inside) => {
+                return Err(Cause::StrayWrite { address, len });
+            }
+            Kind::Hello => return Err(LinkError::Malformed("a greeting after start-up".into()).into()),
+            Kind::Eager => {}
+            _ => header.stream = None,
+        }
+        self.current = Some((header, 0));
+        Ok(())
+    }
+
+    #[inline]
+    fn advance(&mut self, len: usize) {
+        if let Some((header, offset)) = &mut self.current {
+            *offset += len;
+            if *offset == header.payload_len() {
+                self.current = None;
+            }
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: Cause) -> Cause {
+        self.failed[0].insert(cause).clone()
+    }
+}
+
+/// The next bytes of a wanted message, whether held or still in the link.
+pub(crate) struct Fragment<'a, L: ?Sized> {
+    peer: &'a mut Peer,
+    pool: &'a mut Pool,
+    links: &'a mut L,
+    from: Node,
+    slot: Option<Slot>,
+}
+
+impl<L: Links + ?Sized> Fragment<'_, L> {
+    /// The message's header, and how much of its payload was taken before.
+    #[inline]
+    pub fn position(&self) -> (&Header, usize) {
+        match self.slot {
+            Some(slot) => {
+                let piece = self.peer.held.piece(slot);
+                (&piece.header, piece.offset)
+            }
+            None => {
+                let (header, offset) = self.peer.current.as_ref().expect("a fragment is held or current");
+                (header, *offset)
+            }
+        }
+    }
+
+    /// Uses up a message that has no payload.
+    #[inline]
+    pub fn dismiss(self) {
+        self.advance(0);
+    }
+
+    /// Moves what has arrived to `into`, which is as long as the rest of the payload.
+    #[inline]
+    pub fn read(self, into: &mut [u8]) -> Result<usize, Cause> {
+        if self.slot.is_some() {
+            return self.visit(|bytes| into[..bytes.len()].copy_from_slice(bytes));
+        }
+        let len = self.links.read(self.from, into).map_err(|error| self.peer.fail(error.into()))?;
+        self.advance(len);
+        Ok(len)
+    }
+
+    /// Shows `visit` what has arrived, and uses that up.
+    #[inline]
+    pub fn visit(self, visit: impl FnOnce(&[u8])) -> Result<usize, Cause> {
+        let bytes = match self.slot {
+            Some(slot) => &self.peer.held.piece(slot).bytes,
+            None => self.links.payload(self.from).map_err(|error| self.peer.fail(error.into()))?,
+        };
+        let len = bytes.len();
+        if len > 0 {
+            visit(bytes);
+            if self.slot.is_none() {
+                self.links.consume(self.from, len).map_err(|error| self.peer.fail(error.into()))?;
+            }
+            self.advance(len);
+        }
+        Ok(len)
+    }
+
+    #[inline]
+    fn advance(self, len: usize) {
+        match self.slot {
+            Some(slot) => self.peer.held.remove(self.pool, slot),
+            None => self.peer.advance(len),
+        }
+    }
+}

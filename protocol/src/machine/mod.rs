@@ -1,0 +1,347 @@
+//! The state machine that runs any schedule.
+
+mod inbound;
+mod memory;
+mod outbound;
+mod stamp;
+
+use memory::Memory;
+pub use memory::{Buffers, CustomReduction};
+
+use crate::Rank;
+use crate::arithmetic::Arithmetic;
+use crate::call::Call;
+use crate::endpoint::Endpoint;
+use crate::failure::{Cause, Failure};
+use crate::group::Group;
+use crate::header::{Stamp, TAG_ANY};
+use crate::links::Links;
+use crate::schedule::{Action, After, Round, Schedule, Step};
+use crate::settings::Family;
+
+/// A scratch or staging buffer larger than this is freed at the end of its call.
+const MAX_KEPT_BYTES: usize = 64 << 20;
+
+/// What one attempt at some work came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// It is finished.
+    Done,
+    /// It moved on, and now waits for a link.
+    Moved,
+    /// Nothing could be done.
+    Stuck,
+}
+
+/// What a call runs on.
+pub struct Ports<'a, L: ?Sized> {
+    /// The communicator.
+    pub group: &'a mut Group,
+    /// The state of the links.
+    pub endpoint: &'a mut Endpoint,
+    /// The links.
+    pub links: &'a mut L,
+}
+
+/// Runs one call at a time. It keeps its memory between calls, so later ones allocate nothing.
+#[derive(Debug, Default)]
+pub struct Machine {
+    round: Round,
+    cursors: Vec<Cursor>,
+    /// The number of the next round.
+    next_round: usize,
+    /// The first step of the round that is not over.
+    first: usize,
+    /// Counts the sweeps over a round's steps.
+    pass: u64,
+    scratch: Vec<u8>,
+    state: State,
+}
+
+/// How far one step has come.
+#[derive(Clone, Copy, Debug, Default)]
+struct Cursor {
+    /// Payload bytes sent or received.
+    bytes: usize,
+    /// The start of an element that was cut by the network.
+    carry: [u8; 8],
+    /// The address of a write message that has been taken in part.
+    message: Option<u64>,
+    over: bool,
+}
+
+/// What the steps of a call share.
+#[derive(Debug, Default)]
+struct State {
+    owner: u64,
+    stamp: Stamp,
+    /// Which of the group's sequences the call uses.
+    channel: usize,
+    lanes: Vec<Lane>,
+    /// The ranks that have been sent something and have not had all of it flushed.
+    unflushed: Vec<Rank>,
+    /// Whether one of them was sent something since the last flush.
+    fresh: bool,
+    /// The ranks that have an open window.
+    offered: Vec<Rank>,
+    /// The rank whose write is being reduced, among those that take turns.
+    turn: Option<Rank>,
+    /// A transfer converted to the wire's type, and the rank that it is for.
+    staging: (Vec<u8>, Option<Rank>),
+    send_blocked: bool,
+}
+
+/// What a call knows about one other rank.
+#[derive(Clone, Copy, Debug, Default)]
+struct Lane {
+    /// The last pass in which a step that receives from it, or sends to it, did not finish.
+    blocked: [u64; 2],
+    unflushed: bool,
+    /// The address that it was offered.
+    window: u64,
+    /// The address that it offered, and whether that is in host memory.
+    target: (u64, bool),
+}
+
+/// One step at work.
+struct Worker<'a, 'b, L: ?Sized> {
+    ports: &'a mut Ports<'b, L>,
+    memory: Memory<'a>,
+    state: &'a mut State,
+    call: &'a Call,
+}
+
+impl Machine {
+    /// Begins `call`. The one before must be done or abandoned.
+    #[inline]
+    pub fn start(&mut self, call: &Call, group: &mut Group, endpoint: &mut Endpoint) {
+        let state = &mut self.state;
+        let collective = call.op.is_collective();
+        state.owner = endpoint.new_owner();
+        state.channel = usize::from(collective && group.roster.family() == Family::Tuned);
+        state.stamp = stamp::of(call, group.context | state.channel as u64, group.serial);
+        group.serial = group.serial.wrapping_add(collective.into());
+        if state.lanes.len() < group.roster.size() {
+            state.lanes.resize(group.roster.size(), Lane::default());
+        }
+        self.round.steps.clear();
+        (self.round.scratch, self.next_round, self.first) = (0, 0, 0);
+    }
+
+    /// Does all that can be done without waiting.
+    ///
+    /// Every attempt at one call takes the same schedule, communicator and buffers. After a failure
+    /// the call is abandoned.
+    #[inline]
+    pub fn advance<L: Links + ?Sized>(
+        &mut self,
+        schedule: &impl Schedule,
+        ports: &mut Ports<'_, L>,
+        buffers: &mut Buffers<'_>,
+    ) -> Result<Progress, Box<Failure>> {
+        let result = self.run(schedule, ports, buffers);
+        match result {
+            Ok(Progress::Done) => self.release(ports.group, ports.endpoint),
+            Ok(_) => {}
+            Err(_) => self.abandon(ports.group, ports.endpoint),
+        }
+        result
+    }
+
+    /// Gives up the call. A link on which it sent half a message can send no more.
+    pub fn abandon(&mut self, group: &Group, endpoint: &mut Endpoint) {
+        self.state.unflushed.clear();
+        for (seat, lane) in group.roster.seats().iter().zip(&mut self.state.lanes) {
+            lane.unflushed = false;
+            endpoint.abandon(self.state.owner, seat.node);
+        }
+        (self.state.turn, self.state.staging.1, self.state.fresh) = (None, None, false);
+        self.release(group, endpoint);
+    }
+
+    /// The steps that the last attempt stopped at.
+    pub fn waiting(&self) -> impl Iterator<Item = &Step> {
+        let steps = self.round.steps.iter().zip(&self.cursors).enumerate().skip(self.first);
+        let open = steps.take_while(|(index, (step, _))| step.after != After::Fence || *index == self.first);
+        open.filter(|(_, (step, cursor))| !cursor.over && may_start(step, &self.cursors))
+            .map(|(_, (step, _))| step)
+    }
+
+    /// The ranks whose links have not yet delivered what the call sent.
+    pub fn unflushed(&self) -> &[Rank] {
+        &self.state.unflushed
+    }
+
+    /// Whether the last attempt stopped at a link that had no room.
+    #[inline]
+    pub fn send_blocked(&self) -> bool {
+        self.state.send_blocked || !self.state.unflushed.is_empty()
+    }
+
+    #[inline]
+    fn run<L: Links + ?Sized>(
+        &mut self,
+        schedule: &impl Schedule,
+        ports: &mut Ports<'_, L>,
+        buffers: &mut Buffers<'_>,
+    ) -> Result<Progress, Box<Failure>> {
+        let (call, mut moved) = (schedule.call(), false);
+        self.state.send_blocked = false;
+        loop {
+            if self.first < self.round.steps.len() {
+                if !self.pass(call, ports, buffers)? {
+                    break;
+                }
+                moved = true;
+            } else if schedule.fill(&ports.group.roster, self.next_round, &mut self.round) {
+                (self.next_round, self.first) = (self.next_round + 1, 0);
+                self.cursors.clear();
+                self.cursors.resize(self.round.steps.len(), Cursor::default());
+                let scratch = self.round.scratch * call.types.wire.width();
+                if self.scratch.len() < scratch {
+                    self.scratch.resize(scratch, 0);
+                }
+            } else {
+                self.round.steps.clear();
+                self.state.flush(ports)?;
+                if self.state.unflushed.is_empty() {
+                    return Ok(Progress::Done);
+                }
+                return Ok(Progress::unless_done(moved));
+            }
+        }
+        self.state.flush(ports)?;
+        Ok(Progress::unless_done(moved))
+    }
+
+    /// Tries each step that may run, and says whether any moved.
+    #[inline]
+    fn pass<L: Links + ?Sized>(
+        &mut self,
+        call: &Call,
+        ports: &mut Ports<'_, L>,
+        buffers: &mut Buffers<'_>,
+    ) -> Result<bool, Box<Failure>> {
+        self.pass += 1;
+        let rounding = ports.group.roster.firmware().f16_rounding;
+        let memory = Memory {
+            input: buffers.input,
+            operand: buffers.operand,
+            output: buffers.output,
+            scratch: &mut self.scratch,
+            reduction: buffers.reduction,
+            types: call.types,
+            arithmetic: Arithmetic { dtype: call.types.arithmetic(), function: call.function, rounding },
+        };
+        let mut worker = Worker { ports, memory, state: &mut self.state, call };
+        let mut moved = false;
+        for (index, step) in self.round.steps.iter().enumerate().skip(self.first) {
+            if step.after == After::Fence && index != self.first {
+                break;
+            }
+            if !self.cursors[index].over {
+                let lane = step.lane().map(|(rank, sends)| (rank, usize::from(sends)));
+                let free = lane.is_none_or(|(rank, way)| worker.state.lanes[rank].blocked[way] != self.pass);
+                if free && may_start(step, &self.cursors) {
+                    if worker.state.fresh && !matches!(lane, Some((_, 1))) {
+                        worker.state.flush(worker.ports)?;
+                    }
+                    let cursor = &mut self.cursors[index];
+                    let progress = worker.work(step, cursor).map_err(|cause| failure(step, cause))?;
+                    cursor.over = progress == Progress::Done;
+                    moved |= progress != Progress::Stuck;
+                }
+                if let Some((rank, way)) = lane.filter(|_| !self.cursors[index].over) {
+                    worker.state.lanes[rank].blocked[way] = self.pass;
+                }
+            }
+            if index == self.first && self.cursors[index].over {
+                self.first += 1;
+            }
+        }
+        Ok(moved)
+    }
+
+    #[inline]
+    fn release(&mut self, group: &Group, endpoint: &mut Endpoint) {
+        while let Some(rank) = self.state.offered.pop() {
+            endpoint.close_window(
+                group.roster.seats()[rank].node,
+                std::mem::take(&mut self.state.lanes[rank].window),
+            );
+        }
+        for buffer in [&mut self.scratch, &mut self.state.staging.0] {
+            if buffer.len() > MAX_KEPT_BYTES {
+                *buffer = Vec::new();
+            }
+        }
+    }
+}
+
+impl State {
+    /// Pushes out what was sent, so that no peer waits while this rank computes or polls.
+    #[inline]
+    fn flush<L: Links + ?Sized>(&mut self, ports: &mut Ports<'_, L>) -> Result<(), Box<Failure>> {
+        self.fresh = false;
+        let mut kept = 0;
+        for index in 0..self.unflushed.len() {
+            let peer = self.unflushed[index];
+            let flushed = ports.endpoint.flush(ports.links, ports.group.roster.seats()[peer].node).map_err(
+                |error| {
+                    Box::new(Failure { peer, step: format!("sending to rank {peer}"), cause: error.into() })
+                },
+            )?;
+            self.lanes[peer].unflushed = !flushed;
+            self.unflushed[kept] = peer;
+            kept += usize::from(!flushed);
+        }
+        self.unflushed.truncate(kept);
+        Ok(())
+    }
+}
+
+impl<L: Links + ?Sized> Worker<'_, '_, L> {
+    #[inline]
+    fn work(&mut self, step: &Step, cursor: &mut Cursor) -> Result<Progress, Cause> {
+        let len = step.len;
+        match step.action {
+            Action::Send { to, from, hint } => return self.send(to, (from, len), hint, None, cursor),
+            Action::Put { to, from } => {
+                return self.send(to, (from, len), Default::default(), Some(self.call.stream_id), cursor);
+            }
+            Action::Offer { to, count } => return self.offer(to, count, len),
+            Action::Write { to, from, offset } => return self.write(to, (from, len), offset, cursor),
+            Action::Recv { from, ref landing } => return self.recv(from, landing, len, cursor),
+            Action::AwaitOffer { from } => return self.await_offer(from, len),
+            Action::AwaitWrite { from, ref landing, offset, takes_turns } => {
+                return self.await_write(from, landing, (offset, len), takes_turns, cursor);
+            }
+            Action::Copy { from, into } => self.memory.copy(from, into, len),
+            Action::Combine { left, right, into } => self.memory.combine(left, right, into, len),
+        }
+        Ok(Progress::Done)
+    }
+
+    /// The tag of the call's messages (H3).
+    #[inline]
+    fn tag(&self) -> u32 {
+        if self.call.op.is_collective() { TAG_ANY } else { self.call.tag }
+    }
+}
+
+#[inline]
+fn may_start(step: &Step, cursors: &[Cursor]) -> bool {
+    !matches!(step.after, After::Step(earlier) if !cursors[earlier as usize].over)
+}
+
+#[cold]
+fn failure(step: &Step, cause: Cause) -> Box<Failure> {
+    Box::new(Failure { peer: step.lane().map_or(0, |(rank, _)| rank), step: step.to_string(), cause })
+}
+
+impl Progress {
+    #[inline]
+    fn unless_done(moved: bool) -> Self {
+        if moved { Self::Moved } else { Self::Stuck }
+    }
+}

@@ -1,0 +1,173 @@
+//! What every rank of a communicator knows about it, and all that a schedule may depend on.
+
+use crate::call::{Call, InvalidCall, Op};
+use crate::header::WORD;
+use crate::settings::{Family, Firmware, RankKind};
+use crate::{Node, Rank};
+
+/// The largest payload of one message in the `tuned` family.
+const TUNED_SEGMENT: usize = 1 << 30;
+
+/// One rank of a communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    /// Its place in the cluster.
+    pub node: Node,
+    /// Whether it is an FPGA.
+    pub kind: RankKind,
+    /// The largest eager payload that it is sent (E3).
+    pub max_segment_size: usize,
+    /// Ranks with the same number are on the same host.
+    pub host: usize,
+    /// Whether its host runs more ranks than it has cores for.
+    pub crowded: bool,
+}
+
+/// What the links can do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Medium {
+    /// Links to FPGAs carry rendezvous, as only RDMA does (U1).
+    pub rdma: bool,
+    /// Ranks on one host talk through shared memory.
+    pub shared_memory: bool,
+}
+
+/// A communicator's ranks and settings. It is the same on each of them.
+#[derive(Clone, Debug)]
+pub struct Roster {
+    seats: Vec<Seat>,
+    firmware: Firmware,
+    family: Family,
+    medium: Medium,
+    has_fpga: bool,
+    sites: Sites,
+}
+
+/// The ranks grouped by host, for schedules that cross the network as little as they can.
+///
+/// If all share one host, each rank is a site of its own.
+#[derive(Clone, Debug)]
+pub(crate) struct Sites {
+    /// The ranks, site after site.
+    pub order: Vec<Rank>,
+    /// Where each rank is in `order`.
+    pub position: Vec<usize>,
+    /// Where each site starts in `order`, and then its length.
+    pub starts: Vec<usize>,
+    /// Each rank's site.
+    pub site: Vec<usize>,
+    pub one_host: bool,
+    pub crowded: bool,
+}
+
+impl Roster {
+    /// A roster of `seats` in rank order. `family` applies if none is an FPGA.
+    pub fn new(seats: Vec<Seat>, firmware: Firmware, family: Family, medium: Medium) -> Self {
+        let has_fpga = seats.iter().any(|seat| seat.kind == RankKind::Fpga);
+        let family = if has_fpga { Family::Firmware } else { family };
+        Self { sites: Sites::new(&seats), seats, firmware, family, medium, has_fpga }
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.seats.len()
+    }
+
+    /// The ranks, in order.
+    #[inline]
+    pub fn seats(&self) -> &[Seat] {
+        &self.seats
+    }
+
+    /// The FPGAs' settings.
+    #[inline]
+    pub fn firmware(&self) -> &Firmware {
+        &self.firmware
+    }
+
+    /// The schedules in use.
+    #[inline]
+    pub fn family(&self) -> Family {
+        self.family
+    }
+
+    /// What the links can do.
+    #[inline]
+    pub fn medium(&self) -> Medium {
+        self.medium
+    }
+
+    /// Whether any rank is an FPGA.
+    #[inline]
+    pub fn has_fpga(&self) -> bool {
+        self.has_fpga
+    }
+
+    /// Whether `rank` is an FPGA.
+    #[inline]
+    pub fn is_fpga(&self, rank: Rank) -> bool {
+        self.seats[rank].kind == RankKind::Fpga
+    }
+
+    /// The bytes after which a transfer of `len` bytes from `from` to `to` is cut (E3).
+    ///
+    /// An FPGA moves whole words, so a CPU rank cuts at a word for it (F8).
+    #[inline]
+    pub fn segment(&self, from: Rank, to: Rank, len: usize) -> usize {
+        let limit = self.seats[to].max_segment_size;
+        match self.family {
+            Family::Tuned => TUNED_SEGMENT,
+            _ if len > limit && limit > WORD && self.is_fpga(to) && !self.is_fpga(from) => {
+                limit / WORD * WORD
+            }
+            _ => limit,
+        }
+    }
+
+    /// Checks that `call` makes sense here, whatever the firmware's faults.
+    #[inline]
+    pub fn validate(&self, call: &Call) -> Result<(), InvalidCall> {
+        call.validate(self.size())?;
+        if self.family == Family::Firmware && !matches!(call.op, Op::Copy | Op::Combine | Op::Nop) {
+            // The firmware counts a call's bytes, and a header a write's, in 32 bits.
+            let blocks = if call.op == Op::ReduceScatter { self.size() } else { 1 };
+            let limit = u32::MAX as usize / call.types.full().width() / blocks;
+            if call.count > limit {
+                return Err(InvalidCall::TooLarge { count: call.count, limit });
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn sites(&self) -> &Sites {
+        &self.sites
+    }
+}
+
+impl Sites {
+    fn new(seats: &[Seat]) -> Self {
+        let one_host = seats.iter().all(|seat| seat.host == seats[0].host);
+        let key = |rank: Rank| if one_host { rank } else { seats[rank].host };
+        let mut order: Vec<Rank> = (0..seats.len()).collect();
+        order.sort_by_key(|&rank| key(rank));
+        let (mut position, mut site, mut starts) = (order.clone(), order.clone(), Vec::new());
+        for (at, &rank) in order.iter().enumerate() {
+            if at == 0 || key(order[at - 1]) != key(rank) {
+                starts.push(at);
+            }
+            (position[rank], site[rank]) = (at, starts.len() - 1);
+        }
+        starts.push(order.len());
+        Self { order, position, starts, site, one_host, crowded: seats.iter().any(|seat| seat.crowded) }
+    }
+
+    pub fn count(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub fn ranks(&self, site: usize) -> &[Rank] {
+        &self.order[self.starts[site]..self.starts[site + 1]]
+    }
+}

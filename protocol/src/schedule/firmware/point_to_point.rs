@@ -1,0 +1,24 @@
+//! Send, recv (C1) and stream_put (C2).
+
+use crate::call::Op;
+use crate::schedule::{Action, Landing, Role, Round, slice};
+
+/// One transfer for each `piece` elements.
+#[inline]
+pub(in crate::schedule) fn eager(role: &Role<'_>, piece: usize, index: usize, round: &mut Round) -> bool {
+    let (peer, (start, len)) = (role.call.peer, slice(role.count, piece, index));
+    let from = role.input.skip(start);
+    match role.call.op {
+        Op::Recv => round.recv(peer, Landing::store(role.output.skip(start)), len),
+        Op::StreamPut => round.push(Action::Put { to: peer, from }, len),
+        _ => round.lend(peer, from, len),
+    };
+    len > 0
+}
+
+pub(super) fn rendezvous(role: &Role<'_>, round: &mut Round) {
+    match role.call.op {
+        Op::Recv => round.pull(role.call.peer, Landing::store(role.output), role.count),
+        _ => round.write(role.call.peer, role.input, role.count),
+    };
+}
