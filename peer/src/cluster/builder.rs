@@ -2,15 +2,15 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
 use super::address::Address;
 use super::preset::Defaults;
 use super::{
-    Cluster, ClusterError, Family, Fault, Firmware, MAX_FILE_BYTES, Preset, RankEntry, RankKind, Rounding,
-    TransportKind, Tuning, lists, toml_file, validate,
+    Cluster, ClusterError, EMULATOR_PORTS_PER_RANK, Family, Fault, Firmware, MAX_FILE_BYTES, Preset,
+    RankEntry, RankKind, Rounding, TransportKind, Tuning, lists, ports, toml_file, validate,
 };
 
 /// Declares the builder's settings, each with its field, its setter and its place in `or`.
@@ -134,7 +134,25 @@ impl ClusterBuilder {
         }
     }
 
-    pub(super) fn build(self, entries: Vec<Entry>) -> Result<Cluster, ClusterError> {
+    /// [`Cluster::local`] with these settings.
+    pub fn local(self, ranks: usize) -> Result<Cluster, ClusterError> {
+        validate::rank_count(ranks)?;
+        let ports = if self.transport.is_some_and(TransportKind::is_emulator) {
+            let start = ports::reserve(1, EMULATOR_PORTS_PER_RANK * ranks)?[0];
+            (start..).take(ranks).collect()
+        } else {
+            ports::reserve(ranks, 1)?
+        };
+        let entries = ports.into_iter().map(|port| Entry {
+            kind: Some(RankKind::Cpu),
+            address: Address { ip: Ipv4Addr::LOCALHOST.into(), port: Some(port) },
+            max_segment_size: None,
+            line: None,
+        });
+        self.build(entries.collect())
+    }
+
+    fn build(self, entries: Vec<Entry>) -> Result<Cluster, ClusterError> {
         let transport = self.transport.unwrap_or(TransportKind::Auto);
         let defaults = Defaults::new(self.preset, entries.len(), transport);
         let firmware = self.firmware(&defaults.firmware, transport);

@@ -29,7 +29,7 @@ mod toml_file;
 mod validate;
 pub mod values;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -96,20 +96,7 @@ impl Cluster {
     /// The ports lie below those that the kernel hands out. No other call of this function, in any
     /// process, gets them until this process ends or has taken some thousands more.
     pub fn local(ranks: usize, transport: TransportKind) -> Result<Self, ClusterError> {
-        validate::rank_count(ranks)?;
-        let ports = if transport.is_emulator() {
-            let start = ports::reserve(1, EMULATOR_PORTS_PER_RANK * ranks)?[0];
-            (start..).take(ranks).collect()
-        } else {
-            ports::reserve(ranks, 1)?
-        };
-        let entries = ports.into_iter().map(|port| builder::Entry {
-            kind: Some(RankKind::Cpu),
-            address: address::Address { ip: Ipv4Addr::LOCALHOST.into(), port: Some(port) },
-            max_segment_size: None,
-            line: None,
-        });
-        ClusterBuilder::new().transport(transport).build(entries.collect())
+        ClusterBuilder::new().transport(transport).local(ranks)
     }
 
     /// Checks that the settings can work together, without touching the network.

@@ -1,0 +1,30 @@
+//! The commands. Each module has an `Args`, whose doc is its help, and a `run` that takes it.
+
+mod run;
+mod supervise;
+
+use crate::failure::Failure;
+
+macro_rules! commands {
+    ($($name:ident => $module:ident,)*) => {
+        /// One command with its arguments.
+        #[derive(clap::Subcommand)]
+        pub enum Command {
+            $($name(Box<$module::Args>),)*
+        }
+
+        impl Command {
+            /// Carries the command out.
+            pub fn run(self) -> Result<(), Failure> {
+                match self {
+                    $(Self::$name(args) => $module::run(*args),)*
+                }
+            }
+        }
+    };
+}
+
+commands! {
+    Run => run,
+    Supervise => supervise,
+}

@@ -1,0 +1,52 @@
+//! How a command ends badly: a message and an exit status.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use accl_peer::cluster::ClusterError;
+
+/// Why a command did not finish.
+#[derive(Debug)]
+pub enum Failure {
+    /// It failed while running: exit status 1.
+    Failed(String),
+    /// It was refused before anything was sent: exit status 2.
+    Refused(String),
+    /// The cause has been printed already, and only this exit status is left to give.
+    Reported(u8),
+}
+
+impl Failure {
+    /// A failure while running.
+    pub fn failed(cause: impl Display) -> Self {
+        Self::Failed(cause.to_string())
+    }
+
+    /// A refusal before anything was sent.
+    pub fn refused(cause: impl Display) -> Self {
+        Self::Refused(cause.to_string())
+    }
+
+    /// What to tell the user.
+    pub fn message(&self) -> Option<&str> {
+        match self {
+            Self::Failed(message) | Self::Refused(message) => Some(message),
+            Self::Reported(_) => None,
+        }
+    }
+
+    /// The exit status of the process.
+    pub fn status(&self) -> ExitCode {
+        ExitCode::from(match self {
+            Self::Failed(_) => 1,
+            Self::Refused(_) => 2,
+            Self::Reported(status) => *status,
+        })
+    }
+}
+
+impl From<ClusterError> for Failure {
+    fn from(error: ClusterError) -> Self {
+        Self::refused(error)
+    }
+}
