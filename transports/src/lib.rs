@@ -3,6 +3,12 @@
 //! A transport starts in two steps, so that a program can place its own barriers between them:
 //! its module's `listen` claims the rank's address, and [`Listening::connect`] reaches the others.
 
+mod greeting;
+mod inbox;
+mod packets;
+mod route;
+mod sys;
+pub mod tcp;
 mod watch;
 
 use std::io;

@@ -1,0 +1,55 @@
+//! What CPU ranks tell each other before any message, since an address need not name a rank (T7, D8).
+
+use accl_protocol::Node;
+use accl_protocol::header::WORD;
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Network;
+
+const MAGIC: [u8; 16] = *b"accl-peer link 1";
+
+/// One word that names both ends of a link.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Greeting {
+    magic: [u8; 16],
+    size: U32,
+    from: U32,
+    to: U32,
+    reserved: [u8; 36],
+}
+
+impl Greeting {
+    /// This rank's greeting to `to`.
+    pub fn encode(network: &Network, to: Node) -> [u8; WORD] {
+        let [size, from, to] = [network.members.len(), network.local, to].map(|value| U32::new(value as u32));
+        zerocopy::transmute!(Self { magic: MAGIC, size, from, to, reserved: [0; 36] })
+    }
+
+    /// Reads a greeting, if `bytes` are one.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        Self::read_from_bytes(bytes).ok().filter(|greeting| greeting.magic == MAGIC)
+    }
+
+    /// The rank that the sender says it is.
+    pub fn sender(&self) -> Node {
+        self.from.get() as Node
+    }
+
+    /// Checks that the sender is `node` of the same cluster, and says how it differs otherwise.
+    pub fn check(&self, network: &Network, node: Node) -> Result<(), String> {
+        let (size, ours) = (self.size.get() as usize, network.members.len());
+        let (from, to, local) = (self.sender(), self.to.get() as Node, network.local);
+        let difference = if size != ours {
+            format!("its cluster file has {size} ranks and this rank's has {ours}")
+        } else if from != node {
+            format!("it calls itself rank {from}")
+        } else if to != local {
+            format!("it takes this rank for rank {to}, not rank {local}")
+        } else {
+            return Ok(());
+        };
+        Err(format!("{difference}; give every rank the same cluster file"))
+    }
+}

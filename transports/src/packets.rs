@@ -1,0 +1,100 @@
+//! Cutting messages into packets that an FPGA can take (P1 to P5).
+
+use std::collections::VecDeque;
+
+use accl_protocol::header::{Header, Stamp, WORD};
+use accl_protocol::links::{LinkError, Taken};
+
+/// The largest packet that an FPGA sends or takes (P4).
+pub(crate) const MAX_PACKET: usize = 4096;
+
+/// The smallest packet that need not be a message's last (P2).
+pub(crate) const MIN_PACKET: usize = 2 * WORD;
+
+/// Bytes that may wait to be sent to one FPGA.
+const CAPACITY: usize = 128 << 10;
+
+/// Packets that wait to be sent, end to end in one buffer.
+pub(crate) struct Packets {
+    bytes: Vec<u8>,
+    sent: usize,
+    sizes: VecDeque<usize>,
+    /// Payload bytes of the current message that were cut already.
+    cut: usize,
+    packet: usize,
+    /// Every packet's size is made a multiple of this.
+    granule: usize,
+}
+
+impl Packets {
+    /// Cuts packets of at most `limit` bytes, each padded to a multiple of `granule`.
+    pub fn new(limit: usize, granule: usize) -> Self {
+        let packet = limit.min(MAX_PACKET) / WORD * WORD;
+        assert!(packet >= MIN_PACKET, "the caller checks that the route carries two words");
+        let sizes = VecDeque::with_capacity(CAPACITY / WORD);
+        Self { bytes: Vec::with_capacity(CAPACITY), sent: 0, sizes, cut: 0, packet, granule }
+    }
+
+    /// Cuts as much of a message as there is room for.
+    pub fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
+        if payload.is_empty() {
+            return Err(LinkError::System("a message with no payload would hang the FPGA, and was not sent".into()));
+        }
+        let mut taken = Taken::Nothing;
+        while self.has_room() {
+            let start = self.bytes.len();
+            if self.cut == 0 {
+                self.bytes.extend_from_slice(&Header { stamp: Stamp::default(), ..*header }.encode());
+            }
+            let rest = &payload[self.cut..];
+            let len = rest.len().min(self.packet - (self.bytes.len() - start));
+            self.bytes.extend_from_slice(&rest[..len]);
+            let size = (self.bytes.len() - start).next_multiple_of(self.granule);
+            self.bytes.resize(start + size, 0);
+            self.sizes.push_back(size);
+            if len == rest.len() {
+                self.cut = 0;
+                return Ok(Taken::All);
+            }
+            self.cut += len;
+            taken = Taken::Part;
+        }
+        Ok(taken)
+    }
+
+    /// Whether one more packet fits.
+    pub fn has_room(&self) -> bool {
+        self.bytes.len() + self.packet <= CAPACITY
+    }
+
+    /// Whether everything was sent.
+    pub fn is_empty(&self) -> bool {
+        self.sizes.is_empty()
+    }
+
+    /// The size of every packet but a message's last.
+    pub fn packet(&self) -> usize {
+        self.packet
+    }
+
+    /// The packets that wait, end to end.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[self.sent..]
+    }
+
+    /// Their sizes.
+    pub fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.sizes.iter().copied()
+    }
+
+    /// Drops the first `count` packets, and returns their total size.
+    pub fn sent(&mut self, count: usize) -> usize {
+        let len = self.sizes.drain(..count).sum();
+        self.sent += len;
+        if self.sizes.is_empty() {
+            self.bytes.clear();
+            self.sent = 0;
+        }
+        len
+    }
+}

@@ -1,0 +1,107 @@
+//! The link to another CPU rank: one connection, and messages end to end on it (T8).
+
+use std::io::IoSlice;
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use accl_protocol::header::{Header, WORD};
+use accl_protocol::links::{LinkError, Taken};
+use rustix::io::Errno;
+use rustix::net::{self, SendAncillaryBuffer, SendFlags};
+
+use super::LARGE;
+use super::reader::Reader;
+use crate::Watch;
+use crate::route::link_error;
+
+/// The most bytes of small messages that wait for one system call.
+const BATCH: usize = 256 << 10;
+
+pub(super) struct CpuLink {
+    pub reader: Reader,
+    batch: Vec<u8>,
+    /// Bytes of the batch that the kernel has.
+    batch_sent: usize,
+    /// Bytes of the current large message that the kernel has, header included.
+    large_sent: usize,
+    /// Whether the kernel took less than it was last offered.
+    full: bool,
+}
+
+impl CpuLink {
+    pub fn new(socket: Arc<TcpStream>) -> Self {
+        Self { reader: Reader::new(socket), batch: Vec::with_capacity(BATCH), batch_sent: 0, large_sent: 0, full: false }
+    }
+
+    #[inline]
+    pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
+        if payload.len() > LARGE {
+            return self.send_large(&header.encode(), payload);
+        }
+        if self.batch.len() + WORD + payload.len() > BATCH && !self.flush()? {
+            return Ok(Taken::Nothing);
+        }
+        self.batch.extend_from_slice(&header.encode());
+        self.batch.extend_from_slice(payload);
+        Ok(Taken::All)
+    }
+
+    #[inline]
+    pub fn flush(&mut self) -> Result<bool, LinkError> {
+        let waiting = &self.batch[self.batch_sent..];
+        if !waiting.is_empty() {
+            self.full = false;
+            let len = written(net::send(&*self.reader.socket, waiting, SendFlags::NOSIGNAL))?;
+            self.full = len < waiting.len();
+            self.advance_batch(len);
+        }
+        Ok(self.batch.is_empty())
+    }
+
+    pub fn watch(&self, reading: bool, watch: &mut Watch) {
+        if reading {
+            self.reader.watch(watch);
+        }
+        if self.full {
+            watch.writable(&self.reader.socket);
+        }
+    }
+
+    /// Writes the batch, the header and the caller's own slice in one system call.
+    fn send_large(&mut self, header: &[u8; WORD], payload: &[u8]) -> Result<Taken, LinkError> {
+        let parts = [
+            &self.batch[self.batch_sent..],
+            &header[self.large_sent.min(WORD)..],
+            &payload[self.large_sent.saturating_sub(WORD)..],
+        ];
+        let control = &mut SendAncillaryBuffer::default();
+        self.full = false;
+        let len = written(net::sendmsg(&*self.reader.socket, &parts.map(IoSlice::new), control, SendFlags::NOSIGNAL))?;
+        let of_batch = len.min(parts[0].len());
+        self.advance_batch(of_batch);
+        self.large_sent += len - of_batch;
+        if self.large_sent == WORD + payload.len() {
+            self.large_sent = 0;
+            return Ok(Taken::All);
+        }
+        self.full = true;
+        Ok(if len > of_batch { Taken::Part } else { Taken::Nothing })
+    }
+
+    #[inline]
+    fn advance_batch(&mut self, len: usize) {
+        self.batch_sent += len;
+        if self.batch_sent == self.batch.len() {
+            self.batch.clear();
+            self.batch_sent = 0;
+        }
+    }
+}
+
+#[inline]
+fn written(result: Result<usize, Errno>) -> Result<usize, LinkError> {
+    match result {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        other => other.map_err(link_error),
+    }
+}

@@ -1,0 +1,104 @@
+//! Dialling one rank until it answers (T1, T7).
+
+use std::io::{self, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use accl_protocol::Node;
+use accl_protocol::settings::RankKind;
+
+use super::door::{FirstWord, bound_socket};
+use crate::greeting::Greeting;
+use crate::route::patience;
+use crate::{Network, StartError, Watch};
+
+/// How long one try may go unanswered. The kernel's own retries grow to a minute apart.
+const TRY: Duration = Duration::from_secs(5);
+
+pub(super) struct Dial {
+    pub node: Node,
+    /// What happened on the last try.
+    pub outcome: String,
+    began: Instant,
+    state: State,
+}
+
+enum State {
+    Resting { until: Instant },
+    Connecting { word: FirstWord, until: Instant },
+    Greeted(FirstWord),
+}
+
+impl Dial {
+    pub fn new(node: Node) -> Self {
+        let began = Instant::now();
+        Self { node, outcome: "it did not answer".into(), began, state: State::Resting { until: began } }
+    }
+
+    /// Goes as far as it can without waiting, and returns the connection once it is ready for messages.
+    pub fn advance(&mut self, network: &Network) -> Result<Option<Arc<TcpStream>>, StartError> {
+        match self.step(network) {
+            Err(StartError::System(error)) => {
+                self.outcome = error.to_string();
+                self.state = State::Resting { until: Instant::now() + patience(self.began.elapsed()) };
+                Ok(None)
+            }
+            other => other,
+        }
+    }
+
+    pub fn watch(&self, watch: &mut Watch) {
+        match &self.state {
+            State::Resting { until } => watch.at_most(until.saturating_duration_since(Instant::now())),
+            State::Connecting { word, until } => {
+                watch.writable(&word.socket);
+                watch.at_most(until.saturating_duration_since(Instant::now()));
+            }
+            State::Greeted(word) => watch.readable(&word.socket),
+        }
+    }
+
+    fn step(&mut self, network: &Network) -> Result<Option<Arc<TcpStream>>, StartError> {
+        let now = Instant::now();
+        self.state = match std::mem::replace(&mut self.state, State::Resting { until: now }) {
+            State::Resting { until } if now < until => State::Resting { until },
+            State::Resting { .. } => State::Connecting { word: self.begin(network)?, until: now + TRY },
+            State::Connecting { word, until } => match (word.socket.take_error()?, word.socket.peer_addr()) {
+                (Some(error), _) => return Err(error.into()),
+                (None, Err(_)) if now < until => State::Connecting { word, until },
+                (None, Err(_)) => return Err(io::Error::other("it did not answer").into()),
+                (None, Ok(_)) if network.members[self.node].kind == RankKind::Fpga => return Ok(Some(word.socket)),
+                (None, Ok(_)) => {
+                    (&*word.socket).write_all(&Greeting::encode(network, self.node))?;
+                    self.outcome = "something listens there, but did not return this rank's greeting".into();
+                    State::Greeted(word)
+                }
+            },
+            State::Greeted(mut word) => match word.poll()?.map(|bytes| Greeting::decode(bytes)) {
+                None => State::Greeted(word),
+                Some(None) => return Err(io::Error::other("what listens there is not a CPU rank").into()),
+                Some(Some(greeting)) => {
+                    greeting.check(network, self.node).map_err(|reason| network.unusable(self.node, reason))?;
+                    return Ok(Some(word.socket));
+                }
+            },
+        };
+        Ok(None)
+    }
+
+    fn begin(&self, network: &Network) -> io::Result<FirstWord> {
+        let mut from = network.address();
+        from.set_port(0);
+        let socket = bound_socket(from)?;
+        // From a rank's port, the dial could connect to itself, or be mistaken for that rank.
+        let source = socket.local_addr()?.as_socket();
+        if network.members.iter().any(|member| Some(member.address) == source) {
+            return Err(io::Error::other("the kernel offered a rank's own port to dial from"));
+        }
+        match socket.connect(&network.members[self.node].address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => FirstWord::new(socket.into()),
+        }
+    }
+}

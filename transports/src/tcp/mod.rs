@@ -1,0 +1,133 @@
+//! ACCL over TCP, with FPGAs and between CPU ranks (T1 to T10).
+
+mod cpu;
+mod dial;
+mod door;
+mod fpga;
+mod life;
+mod reader;
+mod segments;
+
+use accl_protocol::Node;
+use accl_protocol::header::Header;
+use accl_protocol::links::{Hint, LinkError, Links, Taken};
+use accl_protocol::settings::RankKind;
+
+use self::cpu::CpuLink;
+use self::door::Door;
+use self::fpga::FpgaLink;
+use self::reader::Reader;
+use crate::route::no_link;
+use crate::{Listening, Network, StartError, Transport, Watch};
+
+/// The IPv4 and TCP headers on an FPGA's segments, which carry no options.
+const HEADERS: usize = 40;
+
+/// Payloads above this go between the caller's memory and the kernel with no copy here.
+const LARGE: usize = 16 << 10;
+
+/// Listens at this rank's address. Nothing is sent before [`Listening::connect`].
+///
+/// # Errors
+///
+/// [`StartError::Unusable`] if the address is not this host's or is in use, or if the route to an
+/// FPGA cannot carry its packets.
+pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
+    let mut links: Vec<_> = network.members.iter().map(|_| Link::None).collect();
+    for node in network.others(RankKind::Fpga) {
+        network.fpga_frame(node, HEADERS, 1)?;
+        links[node] = Link::Fpga(FpgaLink::new());
+    }
+    let door = Door::open(network.address()).map_err(|error| network.unbound(error))?;
+    Ok(Box::new(Tcp { network: network.clone(), links, door: Some(door) }))
+}
+
+struct Tcp {
+    network: Network,
+    links: Vec<Link>,
+    /// Absent once the transport is closed.
+    door: Option<Door>,
+}
+
+enum Link {
+    None,
+    Cpu(CpuLink),
+    Fpga(FpgaLink),
+}
+
+impl Links for Tcp {
+    fn send(&mut self, to: Node, header: &Header, payload: &[u8], _: Hint) -> Result<Taken, LinkError> {
+        match self.links.get_mut(to) {
+            Some(Link::Cpu(link)) => link.send(header, payload),
+            Some(Link::Fpga(FpgaLink { segments: Some(segments), .. })) => segments.send(header, payload),
+            _ => Err(no_link(to)),
+        }
+    }
+
+    fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
+        match self.links.get_mut(to) {
+            Some(Link::Cpu(link)) => link.flush(),
+            Some(Link::Fpga(FpgaLink { segments: Some(segments), .. })) => segments.flush(),
+            _ => Err(no_link(to)),
+        }
+    }
+
+    fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
+        match self.links.get_mut(from) {
+            Some(Link::Cpu(link)) => link.reader.header(),
+            Some(Link::Fpga(link)) => link.header(),
+            _ => Err(no_link(from)),
+        }
+    }
+
+    fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
+        self.reader(from)?.payload()
+    }
+
+    fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
+        self.reader(from).map(|reader| reader.inbox.consume(len))
+    }
+
+    fn read(&mut self, from: Node, into: &mut [u8]) -> Result<usize, LinkError> {
+        self.reader(from)?.read(into)
+    }
+}
+
+impl Transport for Tcp {
+    fn progress(&mut self) {
+        // Only a rank that is still awaited makes this fail, and after start-up none is.
+        let _ = self.answer();
+        for (link, member) in self.links.iter_mut().zip(&self.network.members) {
+            if let Link::Fpga(link) = link {
+                link.review(|| self.door.as_ref().is_some_and(|door| door.has_caller(member.address.ip())));
+            }
+        }
+    }
+
+    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
+        self.door.iter().for_each(|door| door.watch(watch));
+        for (node, link) in self.links.iter().enumerate() {
+            match link {
+                Link::None => {}
+                Link::Cpu(link) => link.watch(reading(node), watch),
+                Link::Fpga(link) => link.watch(reading(node), watch),
+            }
+        }
+    }
+
+    fn close(&mut self) {
+        self.finish();
+    }
+}
+
+impl Tcp {
+    /// The connection that the current message from `node` is on.
+    #[inline]
+    fn reader(&mut self, node: Node) -> Result<&mut Reader, LinkError> {
+        match self.links.get_mut(node) {
+            Some(Link::Cpu(link)) => Ok(&mut link.reader),
+            Some(Link::Fpga(link)) => link.current(),
+            _ => Err(no_link(node)),
+        }
+    }
+}
