@@ -38,7 +38,9 @@ impl Packets {
     /// Cuts as much of a message as there is room for.
     pub fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
         if payload.is_empty() {
-            return Err(LinkError::System("a message with no payload would hang the FPGA, and was not sent".into()));
+            return Err(LinkError::System(
+                "a message with no payload would hang the FPGA, and was not sent".into(),
+            ));
         }
         let mut taken = Taken::Nothing;
         while self.has_room() {

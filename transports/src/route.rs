@@ -37,9 +37,12 @@ impl Network {
     pub(crate) fn unbound(&self, error: io::Error) -> StartError {
         let reason = match error.kind() {
             io::ErrorKind::AddrNotAvailable => {
-                "this host has no such address; check the rank number, and the entry against `ip address`".into()
+                "this host has no such address; check the rank number, and the entry against `ip address`"
+                    .into()
             }
-            io::ErrorKind::AddrInUse => "the port is in use; end the program that holds it, or choose another".into(),
+            io::ErrorKind::AddrInUse => {
+                "the port is in use; end the program that holds it, or choose another".into()
+            }
             _ => format!("cannot listen there: {error}"),
         };
         self.unusable(self.local, reason)
@@ -50,7 +53,9 @@ impl Network {
         let (mut from, to) = (self.address(), self.members[node].address);
         from.set_port(0);
         let probe = UdpSocket::bind(from).map_err(|error| self.unbound(error))?;
-        probe.connect(to).map_err(|error| self.unusable(node, format!("no route from {}: {error}", from.ip())))?;
+        probe
+            .connect(to)
+            .map_err(|error| self.unusable(node, format!("no route from {}: {error}", from.ip())))?;
         let mtu = if to.is_ipv4() { sockopt::ip_mtu(&probe) } else { sockopt::ipv6_mtu(&probe) };
         Ok(mtu.map_err(io::Error::from)? as usize)
     }

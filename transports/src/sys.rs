@@ -30,9 +30,13 @@ pub(crate) fn tcp_info(socket: impl AsFd) -> io::Result<TcpInfo> {
     let mut len = info.len() as libc::socklen_t;
     let fd = socket.as_fd().as_raw_fd();
     // SAFETY: the kernel writes at most `len` bytes, which is the size of `info`.
-    check(unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len) })?;
+    check(unsafe {
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len)
+    })?;
     if (len as usize) < info.len() {
-        return Err(io::Error::other("this kernel does not report a TCP peer's window; Linux 5.4 or later does"));
+        return Err(io::Error::other(
+            "this kernel does not report a TCP peer's window; Linux 5.4 or later does",
+        ));
     }
     let field = |at: usize| u32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]) as usize;
     Ok(TcpInfo { open: info[0] != CLOSE, segment: field(SND_MSS), window: field(SND_WND) })
@@ -73,7 +77,8 @@ pub(crate) fn send_records<'a>(
     }
     let (fd, flags) = (socket.as_fd().as_raw_fd(), libc::MSG_EOR | libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
     // SAFETY: the first `count` messages are initialised, and point to records that outlive the call.
-    let sent = check(unsafe { libc::sendmmsg(fd, messages.as_mut_ptr().cast(), count, flags as _) })? as usize;
+    let sent =
+        check(unsafe { libc::sendmmsg(fd, messages.as_mut_ptr().cast(), count, flags as _) })? as usize;
     // SAFETY: `sent` is at most `count`.
     let bytes = messages[..sent].iter().map(|message| unsafe { message.assume_init_ref() }.msg_len as usize);
     Ok((sent, bytes.sum()))

@@ -30,7 +30,13 @@ pub(super) struct CpuLink {
 
 impl CpuLink {
     pub fn new(socket: Arc<TcpStream>) -> Self {
-        Self { reader: Reader::new(socket), batch: Vec::with_capacity(BATCH), batch_sent: 0, large_sent: 0, full: false }
+        Self {
+            reader: Reader::new(socket),
+            batch: Vec::with_capacity(BATCH),
+            batch_sent: 0,
+            large_sent: 0,
+            full: false,
+        }
     }
 
     #[inline]
@@ -76,7 +82,12 @@ impl CpuLink {
         ];
         let control = &mut SendAncillaryBuffer::default();
         self.full = false;
-        let len = written(net::sendmsg(&*self.reader.socket, &parts.map(IoSlice::new), control, SendFlags::NOSIGNAL))?;
+        let len = written(net::sendmsg(
+            &*self.reader.socket,
+            &parts.map(IoSlice::new),
+            control,
+            SendFlags::NOSIGNAL,
+        ))?;
         let of_batch = len.min(parts[0].len());
         self.advance_batch(of_batch);
         self.large_sent += len - of_batch;

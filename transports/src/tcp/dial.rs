@@ -68,7 +68,9 @@ impl Dial {
                 (Some(error), _) => return Err(error.into()),
                 (None, Err(_)) if now < until => State::Connecting { word, until },
                 (None, Err(_)) => return Err(io::Error::other("it did not answer").into()),
-                (None, Ok(_)) if network.members[self.node].kind == RankKind::Fpga => return Ok(Some(word.socket)),
+                (None, Ok(_)) if network.members[self.node].kind == RankKind::Fpga => {
+                    return Ok(Some(word.socket));
+                }
                 (None, Ok(_)) => {
                     (&*word.socket).write_all(&Greeting::encode(network, self.node))?;
                     self.outcome = "something listens there, but did not return this rank's greeting".into();
@@ -79,7 +81,9 @@ impl Dial {
                 None => State::Greeted(word),
                 Some(None) => return Err(io::Error::other("what listens there is not a CPU rank").into()),
                 Some(Some(greeting)) => {
-                    greeting.check(network, self.node).map_err(|reason| network.unusable(self.node, reason))?;
+                    greeting
+                        .check(network, self.node)
+                        .map_err(|reason| network.unusable(self.node, reason))?;
                     return Ok(Some(word.socket));
                 }
             },

@@ -65,7 +65,11 @@ impl Door {
     }
 
     /// Accepts who is waiting, and offers each caller that can be named to `admit`, which may refuse it.
-    pub fn answer(&mut self, network: &Network, mut admit: impl FnMut(Identity, &Caller) -> Result<(), String>) {
+    pub fn answer(
+        &mut self,
+        network: &Network,
+        mut admit: impl FnMut(Identity, &Caller) -> Result<(), String>,
+    ) {
         self.accept(network);
         let mut index = 0;
         while let Some(caller) = self.callers.get_mut(index) {
@@ -164,7 +168,8 @@ impl Caller {
             return Ok(Some(Identity::Cpu(greeting)));
         }
         let header = Header::decode(word).ok();
-        let node = header.and_then(|header| sole_fpga.or_else(|| fpgas().find(|&node| node == header.src as Node)));
+        let node =
+            header.and_then(|header| sole_fpga.or_else(|| fpgas().find(|&node| node == header.src as Node)));
         Ok(Some(Identity::Fpga(node.ok_or("its first bytes name no rank at its address")?)))
     }
 }

@@ -35,7 +35,14 @@ pub(super) struct FpgaLink {
 
 impl FpgaLink {
     pub fn new() -> Self {
-        Self { segments: None, readers: Vec::new(), busy: false, has_dialled: false, last_end: None, ending: None }
+        Self {
+            segments: None,
+            readers: Vec::new(),
+            busy: false,
+            has_dialled: false,
+            last_end: None,
+            ending: None,
+        }
     }
 
     /// Adds the connection that this rank dialled.

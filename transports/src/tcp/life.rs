@@ -26,14 +26,18 @@ impl Listening for Tcp {
                 match (dial.advance(&self.network)?, &mut self.links[dial.node]) {
                     (None, _) => dials.push(dial),
                     (Some(socket), Link::Fpga(link)) => {
-                        link.dialled(socket).map_err(|error| self.network.unusable(dial.node, error.to_string()))?;
+                        link.dialled(socket)
+                            .map_err(|error| self.network.unusable(dial.node, error.to_string()))?;
                     }
                     (Some(socket), link) => *link = Link::Cpu(CpuLink::new(socket)),
                 }
             }
-            let unheard = (local + 1..self.links.len()).filter(|&node| matches!(self.links[node], Link::None));
+            let unheard =
+                (local + 1..self.links.len()).filter(|&node| matches!(self.links[node], Link::None));
             let unheard = unheard.map(|node| (node, "it did not dial this rank; is it running?"));
-            let Some((node, reason)) = dials.iter().map(|dial| (dial.node, &*dial.outcome)).chain(unheard).min() else {
+            let Some((node, reason)) =
+                dials.iter().map(|dial| (dial.node, &*dial.outcome)).chain(unheard).min()
+            else {
                 return Ok(self);
             };
             let Some(left) = self.network.timeout.checked_sub(began.elapsed()) else {
@@ -55,8 +59,12 @@ impl Tcp {
         door.answer(network, |identity, caller| match identity {
             Identity::Fpga(node) => {
                 let (socket, bytes) = (caller.word.socket.clone(), caller.word.bytes());
-                let Link::Fpga(link) = &mut links[node] else { return Err(format!("rank {node} is this rank")) };
-                link.accepted(socket, bytes).then_some(()).ok_or_else(|| format!("rank {node} has too many already"))
+                let Link::Fpga(link) = &mut links[node] else {
+                    return Err(format!("rank {node} is this rank"));
+                };
+                link.accepted(socket, bytes)
+                    .then_some(())
+                    .ok_or_else(|| format!("rank {node} has too many already"))
             }
             Identity::Cpu(greeting) => {
                 let node = greeting.sender();
@@ -68,7 +76,9 @@ impl Tcp {
                     return Err(format!("it calls itself rank {node}, which is not awaited from there"));
                 }
                 // A rank of another cluster is answered too, so that it can tell its user what differs.
-                (&*caller.word.socket).write_all(&Greeting::encode(network, node)).map_err(|error| error.to_string())?;
+                (&*caller.word.socket)
+                    .write_all(&Greeting::encode(network, node))
+                    .map_err(|error| error.to_string())?;
                 match &verdict {
                     Ok(()) => links[node] = Link::Cpu(CpuLink::new(caller.word.socket.clone())),
                     Err(reason) if awaited => result = Err(network.unusable(node, reason)),
@@ -102,9 +112,13 @@ impl Tcp {
             }
             let mut nap = patience(waited);
             if fpgas_served {
-                let left = self.network.linger.saturating_sub(delivered_at.get_or_insert(Instant::now()).elapsed());
+                let left =
+                    self.network.linger.saturating_sub(delivered_at.get_or_insert(Instant::now()).elapsed());
                 if left.is_zero() {
-                    self.links.iter_mut().filter(|link| matches!(link, Link::Fpga(_))).for_each(|link| *link = Link::None);
+                    self.links
+                        .iter_mut()
+                        .filter(|link| matches!(link, Link::Fpga(_)))
+                        .for_each(|link| *link = Link::None);
                 } else {
                     nap = nap.min(left);
                 }
@@ -144,5 +158,6 @@ impl Link {
 
 /// Whether the peer has acknowledged all but `slack` bytes, or never will.
 fn acknowledged(socket: &TcpStream, slack: usize) -> bool {
-    !(sys::unacknowledged(socket).is_ok_and(|bytes| bytes > slack) && sys::tcp_info(socket).is_ok_and(|info| info.open))
+    !(sys::unacknowledged(socket).is_ok_and(|bytes| bytes > slack)
+        && sys::tcp_info(socket).is_ok_and(|info| info.open))
 }

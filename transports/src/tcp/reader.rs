@@ -63,7 +63,10 @@ impl Reader {
         let wanted = into.len().min(left);
         // The next header comes with the end of this payload, which saves a system call.
         let next = self.inbox.spare(if wanted == left { WORD } else { 0 });
-        let result = rustix::io::readv(&*self.socket, &mut [IoSliceMut::new(&mut into[..wanted]), IoSliceMut::new(next)]);
+        let result = rustix::io::readv(
+            &*self.socket,
+            &mut [IoSliceMut::new(&mut into[..wanted]), IoSliceMut::new(next)],
+        );
         let len = self.received(result);
         let direct = len.min(wanted);
         self.inbox.bypassed(direct);

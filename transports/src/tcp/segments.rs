@@ -35,12 +35,21 @@ impl Segments {
     pub fn new(socket: Arc<TcpStream>) -> io::Result<Self> {
         let segment = sys::tcp_info(&*socket)?.segment;
         if segment < MIN_PACKET {
-            return Err(io::Error::other(format!("its segments hold {segment} bytes, and packets need {MIN_PACKET}")));
+            return Err(io::Error::other(format!(
+                "its segments hold {segment} bytes, and packets need {MIN_PACKET}"
+            )));
         }
         sockopt::set_tcp_keepidle(&*socket, PROBE_INTERVAL)?;
         sockopt::set_tcp_keepintvl(&*socket, PROBE_INTERVAL)?;
         sockopt::set_tcp_keepcnt(&*socket, PROBES)?;
-        Ok(Self { socket, packets: Packets::new(segment, 1), room: 0, stalled: None, probing: false, failure: None })
+        Ok(Self {
+            socket,
+            packets: Packets::new(segment, 1),
+            room: 0,
+            stalled: None,
+            probing: false,
+            failure: None,
+        })
     }
 
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {

@@ -32,7 +32,9 @@ on_each_transport!(
 
 /// T8, D9.
 fn messages_of_any_size_arrive_in_order(listen: Listen) {
-    let edges = [0, 1, 63, 64, 65, 1400, 4000, 4096, 16383, 16384, 16385, 65_000, 65_536, 262_144, 524_288, 9_000_001];
+    let edges = [
+        0, 1, 63, 64, 65, 1400, 4000, 4096, 16383, 16384, 16385, 65_000, 65_536, 262_144, 524_288, 9_000_001,
+    ];
     let mut rng = fastrand::Rng::with_seed(1);
     let mut sizes: Vec<_> = (0..3000).map(|_| rng.usize(..2000)).chain(edges).chain(edges).collect();
     rng.shuffle(&mut sizes);

@@ -74,7 +74,9 @@ impl Caller {
     }
 
     pub fn send(&mut self, to: Node, (header, payload): &Message) -> Result<(), LinkError> {
-        self.wait(None, |links| Ok((links.send(to, header, payload, Hint::default())? == Taken::All).then_some(())))
+        self.wait(None, |links| {
+            Ok((links.send(to, header, payload, Hint::default())? == Taken::All).then_some(()))
+        })
     }
 
     pub fn flush(&mut self, to: Node) -> Result<(), LinkError> {

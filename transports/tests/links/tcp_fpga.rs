@@ -35,7 +35,9 @@ fn recorded_packets_arrive_under_any_segmentation_on_either_connection() {
             loop {
                 match received.last_mut().filter(|(header, payload)| payload.len() < header.payload_len()) {
                     Some((_, payload)) if sent > taken => {
-                        let run = caller.wait(Some(1), |links| Ok(Some(links.payload(1)?.to_vec()).filter(|run| !run.is_empty())));
+                        let run = caller.wait(Some(1), |links| {
+                            Ok(Some(links.payload(1)?.to_vec()).filter(|run| !run.is_empty()))
+                        });
                         let run = run.unwrap();
                         caller.0.consume(1, run.len()).unwrap();
                         taken += run.len();
@@ -95,7 +97,10 @@ fn connections_are_switched_only_between_messages() {
     assert_eq!(caller.0.read(1, &mut payload), Ok(36));
     assert_eq!(caller.0.read(1, &mut payload[36..]), Ok(0));
     ours[0].write_all(&wire(&first)[100..]).unwrap();
-    assert_eq!(caller.wait(Some(1), |links| Ok(Some(links.read(1, &mut payload[36..])?).filter(|&n| n > 0))), Ok(464));
+    assert_eq!(
+        caller.wait(Some(1), |links| Ok(Some(links.read(1, &mut payload[36..])?).filter(|&n| n > 0))),
+        Ok(464)
+    );
     assert_eq!(payload[..], first.1);
     caller.expect(1, &second);
 }
@@ -173,7 +178,8 @@ fn closing_lingers_and_delivers_the_last_message_despite_unread_input() {
 
 /// Starts rank 0, and returns the FPGAs' ends of the connections that it dialled.
 pub fn start(network: &Network) -> (Caller, Vec<TcpStream>) {
-    let listeners: Vec<_> = network.members[1..].iter().map(|fpga| TcpListener::bind(fpga.address).unwrap()).collect();
+    let listeners: Vec<_> =
+        network.members[1..].iter().map(|fpga| TcpListener::bind(fpga.address).unwrap()).collect();
     let caller = Caller::start(tcp::listen, network);
     let accept = |listener: &TcpListener| {
         let (connection, source) = listener.accept().unwrap();

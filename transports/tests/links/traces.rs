@@ -25,7 +25,8 @@ impl Flow {
             let trace: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
             for rank in trace["ranks"].as_array().unwrap() {
                 for dest in 0..trace["node_count"].as_u64().unwrap() {
-                    let packets = rank["packets"].as_array().unwrap().iter().filter(|packet| packet["dest"] == dest);
+                    let packets =
+                        rank["packets"].as_array().unwrap().iter().filter(|packet| packet["dest"] == dest);
                     let packets = packets.map(|packet| hex::decode(packet["hex"].as_str().unwrap()).unwrap());
                     let name = format!("{}, rank {} to node {dest}", trace["name"], rank["rank"]);
                     flows.push(Self { name, packets: packets.collect() });
@@ -43,7 +44,8 @@ impl Flow {
         for packet in &self.packets {
             match messages.last_mut() {
                 Some((header, payload)) if payload.len() < header.payload_len() => payload.extend(packet),
-                _ => messages.push((Header::decode(packet.first_chunk().unwrap()).unwrap(), packet[WORD..].to_vec())),
+                _ => messages
+                    .push((Header::decode(packet.first_chunk().unwrap()).unwrap(), packet[WORD..].to_vec())),
             }
             let (header, payload) = messages.last_mut().unwrap();
             payload.truncate(header.payload_len());
