@@ -191,15 +191,36 @@ pub enum InvalidCall {
         limit: usize,
     },
     /// A buffer has the wrong length.
-    #[error("the {name} holds {found} elements, but the call needs {needed}")]
+    #[error("the {name} holds {}, but the call needs {}", held(*bytes, *dtype), needed(*blocks, *count))]
     Length {
         /// Which buffer.
         name: &'static str,
-        /// Its length.
-        found: usize,
-        /// The right length.
-        needed: usize,
+        /// Its length in bytes.
+        bytes: usize,
+        /// Its element type.
+        dtype: DType,
+        /// The blocks that it must hold.
+        blocks: usize,
+        /// Elements in each.
+        count: usize,
     },
+    /// The one buffer of an in-place call is a stream.
+    #[error("a stream cannot be the buffer of an in-place call")]
+    StreamInPlace,
+}
+
+fn held(bytes: usize, dtype: DType) -> String {
+    match bytes % dtype.width() {
+        0 => format!("{} elements", bytes / dtype.width()),
+        _ => format!("{bytes} bytes, which are no whole number of {dtype}"),
+    }
+}
+
+fn needed(blocks: usize, count: usize) -> String {
+    match blocks {
+        1 => count.to_string(),
+        _ => format!("{}: {count} for each of {blocks} ranks", count.saturating_mul(blocks)),
+    }
 }
 
 impl Call {

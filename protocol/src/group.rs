@@ -65,17 +65,15 @@ impl Group {
         &mut self.sequences[rank][0]
     }
 
-    /// Notes the FPGAs that have the same rank in both communicators, and says whether there is one.
+    /// Notes the FPGAs that have the same rank in both communicators.
     ///
     /// Only sequence numbers and the order of calls tell such an FPGA's messages apart (M4).
-    pub fn overlap(&mut self, other: &mut Self) -> bool {
-        let mut found = false;
+    pub fn overlap(&mut self, other: &mut Self) {
         for (rank, (ours, theirs)) in self.roster.seats().iter().zip(other.roster.seats()).enumerate() {
             if ours.node == theirs.node && self.roster.is_fpga(rank) {
-                (self.aliased[rank], other.aliased[rank], found) = (true, true, true);
+                (self.aliased[rank], other.aliased[rank]) = (true, true);
             }
         }
-        found
     }
 }
 

@@ -18,6 +18,10 @@ pub trait Links {
     /// Pushes out what was taken. True once delivery needs nothing more from the caller.
     fn flush(&mut self, to: Node) -> Result<bool, LinkError>;
 
+    /// Ends the promise of [`Hint::stable`] before a flush has, because the call failed. A link that
+    /// still refers to the caller's bytes must see to it that the receiver does not accept them.
+    fn recall(&mut self, _to: Node) {}
+
     /// Takes the next header, if it has arrived. The payload before it must be used up.
     ///
     /// A link that has ended fails only after everything that came before the end.

@@ -64,10 +64,9 @@ impl Bell {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// Silences the bell.
-    pub fn clear(&self) {
-        // The only failure is a bell that had not rung.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    /// Silences the bell, and says whether it had rung.
+    pub fn clear(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 }
 

@@ -85,9 +85,12 @@ impl Endpoint {
         self.peers[node].held.describe()
     }
 
-    /// Why the link from `node` has ended, if it has.
-    pub fn failure(&self, node: Node) -> Option<&Cause> {
-        self.peers[node].failed[0].as_ref()
+    /// A link that has ended in a way that may have cost stream data, and how.
+    pub fn stream_failure(&self) -> Option<(Node, &Cause)> {
+        self.peers.iter().enumerate().find_map(|(node, peer)| {
+            let clean = |cause: &&Cause| **cause == Cause::Link(LinkError::Closed) && peer.partial.is_empty();
+            Some((node, peer.failed[0].as_ref().filter(|cause| !clean(cause))?))
+        })
     }
 
     /// A number for one call, under which it sends.
@@ -129,6 +132,12 @@ impl Endpoint {
     #[inline]
     pub(crate) fn flush<L: Links + ?Sized>(&mut self, links: &mut L, to: Node) -> Result<bool, LinkError> {
         if to == self.local { Ok(true) } else { links.flush(to) }
+    }
+
+    pub(crate) fn recall<L: Links + ?Sized>(&mut self, links: &mut L, to: Node) {
+        if to != self.local {
+            links.recall(to);
+        }
     }
 
     /// Gives up the call `owner`, which may be halfway through a message to `node`.

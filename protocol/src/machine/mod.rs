@@ -131,7 +131,7 @@ impl Machine {
     /// Does all that can be done without waiting.
     ///
     /// Every attempt at one call takes the same schedule, communicator and buffers. After a failure
-    /// the call is abandoned.
+    /// the call must be abandoned.
     #[inline]
     pub fn advance<L: Links + ?Sized>(
         &mut self,
@@ -139,18 +139,18 @@ impl Machine {
         ports: &mut Ports<'_, L>,
         buffers: &mut Buffers<'_>,
     ) -> Result<Progress, Box<Failure>> {
-        let result = self.run(schedule, ports, buffers);
-        match result {
-            Ok(Progress::Done) => self.release(ports.group, ports.endpoint),
-            Ok(_) => {}
-            Err(_) => self.abandon(ports.group, ports.endpoint),
+        let progress = self.run(schedule, ports, buffers)?;
+        if progress == Progress::Done {
+            self.release(ports.group, ports.endpoint);
         }
-        result
+        Ok(progress)
     }
 
     /// Gives up the call. A link on which it sent half a message can send no more.
-    pub fn abandon(&mut self, group: &Group, endpoint: &mut Endpoint) {
-        self.state.unflushed.clear();
+    pub fn abandon<L: Links + ?Sized>(&mut self, group: &Group, endpoint: &mut Endpoint, links: &mut L) {
+        for rank in self.state.unflushed.drain(..) {
+            endpoint.recall(links, group.roster.seats()[rank].node);
+        }
         for (seat, lane) in group.roster.seats().iter().zip(&mut self.state.lanes) {
             lane.unflushed = false;
             endpoint.abandon(self.state.owner, seat.node);

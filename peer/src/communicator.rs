@@ -1,0 +1,252 @@
+//! A set of ranks that make calls together.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use accl_protocol::call::Call;
+use accl_protocol::faults;
+use accl_protocol::machine::{Buffers, Progress};
+use accl_protocol::roster::Roster;
+use accl_protocol::schedule::{Algorithm, Plan};
+use accl_protocol::settings::{Family, RankKind};
+use accl_protocol::{Node, Rank};
+
+use crate::cluster::Cluster;
+use crate::engine::{Core, Engine, Patience, Run, Shared, Task, Waiter};
+use crate::{Error, ErrorKind, Input, Operation, Output, Request, Result, Stream};
+
+/// A set of ranks that make calls together, as one of them holds it.
+///
+/// Clones refer to the same communicator, and any thread may use one. Calls take effect in the order
+/// issued, and every rank must issue its collectives in the same order. The rank closes when the
+/// last of its communicators, requests and streams is dropped.
+#[derive(Clone)]
+pub struct Communicator(Arc<Handle>);
+
+struct Handle {
+    session: Arc<Session>,
+    index: usize,
+    roster: Arc<Roster>,
+    rank: Rank,
+}
+
+/// Closes the rank when its last user has gone. The progress thread is not a user.
+pub(crate) struct Session(pub Arc<Shared>);
+
+/// How [`Communicator::subset_with`] makes a communicator.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct SubsetOptions {
+    /// States that on every rank, calls on this communicator never overlap in time with calls on
+    /// another that shares an FPGA with it. An FPGA could swap their messages (fault F11).
+    pub kept_apart: bool,
+    /// The schedules to use if there is no FPGA, in place of the cluster file's.
+    pub schedule: Option<Family>,
+}
+
+impl SubsetOptions {
+    /// Sets [`kept_apart`](Self::kept_apart).
+    pub fn kept_apart(self) -> Self {
+        Self { kept_apart: true, ..self }
+    }
+
+    /// Sets [`schedule`](Self::schedule).
+    pub fn schedule(self, family: Family) -> Self {
+        Self { schedule: Some(family), ..self }
+    }
+}
+
+impl Communicator {
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.0.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.roster.size()
+    }
+
+    /// The world rank of each rank, in order, and whether it is an FPGA.
+    pub fn members(&self) -> impl ExactSizeIterator<Item = (Node, RankKind)> {
+        self.0.roster.seats().iter().map(|seat| (seat.node, seat.kind))
+    }
+
+    /// The cluster that this rank joined.
+    pub fn cluster(&self) -> &Cluster {
+        &self.shared().cluster
+    }
+
+    /// The schedules in use.
+    pub fn family(&self) -> Family {
+        self.0.roster.family()
+    }
+
+    /// Makes a call and waits for it, on this thread.
+    ///
+    /// # Errors
+    ///
+    /// See [`ErrorKind`]. After a failure in mid-call the output's contents are unspecified.
+    #[inline]
+    pub fn run<I: Input, O: Output>(&self, mut operation: Operation<I, O>) -> Result<()> {
+        let task = self.resolve(&mut operation)?;
+        self.block_on(&task, operation.buffers())
+    }
+
+    /// Starts a call that owns its buffers, and returns at once. Any number may be outstanding.
+    ///
+    /// Errors, even in the arguments, come from the request, together with the buffers.
+    pub fn start<I, O>(&self, mut operation: Operation<I, O>) -> Request<I, O>
+    where
+        I: Input + Send + 'static,
+        O: Output + Send + 'static,
+    {
+        let task = self.resolve(&mut operation);
+        Request::start(self.0.session.clone(), self.0.index, task, operation)
+    }
+
+    /// Says whether `call` would be invalid or refused, and otherwise how it would run.
+    ///
+    /// It has no side effect: a refusal here does not poison the communicator.
+    pub fn check(&self, call: &Call) -> Result<Algorithm> {
+        check(&self.0.roster, self.rank(), call)
+    }
+
+    /// The communicator of `ranks` of this one, numbered in the order given.
+    ///
+    /// Each of them, and no other rank, must call this. It sends nothing. Communicators with the same
+    /// members must be created in the same order everywhere.
+    ///
+    /// # Errors
+    ///
+    /// It is refused if an FPGA in it could confuse it with another communicator: see
+    /// [`SubsetOptions::kept_apart`].
+    pub fn subset(&self, ranks: &[Rank]) -> Result<Self> {
+        self.subset_with(ranks, SubsetOptions::default())
+    }
+
+    /// [`subset`](Self::subset), with options.
+    pub fn subset_with(&self, ranks: &[Rank], options: SubsetOptions) -> Result<Self> {
+        let (parent, context) = (&self.0.roster, format!("rank {}: a communicator of ranks {ranks:?}", self.rank()));
+        let invalid = |reason: String| Error::new(ErrorKind::Invalid, reason).within(&context);
+        let mut seen = vec![false; parent.size()];
+        for &rank in ranks {
+            let seen = seen.get_mut(rank).ok_or_else(|| invalid(format!("there is no rank {rank} among {}", parent.size())))?;
+            if std::mem::replace(seen, true) {
+                return Err(invalid(format!("rank {rank} is named twice")));
+            }
+        }
+        let rank = ranks.iter().position(|&rank| rank == self.rank());
+        let rank = rank.ok_or_else(|| invalid("this rank is not among them".into()))?;
+        let seats = ranks.iter().map(|&rank| parent.seats()[rank]).collect();
+        let family = options.schedule.unwrap_or(self.cluster().schedule);
+        let roster = Roster::new(seats, parent.firmware().clone(), family, parent.medium());
+        let core = &mut self.shared().engine.lock().core;
+        if !options.kept_apart {
+            let world = self.cluster().roster();
+            let exposed = std::iter::once(&world).chain(core.rosters()).try_for_each(|other| faults::check_overlap(&roster, other));
+            exposed.map_err(|refusal| Error::refused(*refusal).within(&context))?;
+        }
+        Ok(Self::new(self.0.session.clone(), core, roster, rank))
+    }
+
+    /// This rank's stream `id`. Streams belong to the rank, not to one communicator.
+    pub fn stream(&self, id: u8) -> Stream {
+        Stream::new(self.0.session.clone(), id)
+    }
+
+    /// Closes this rank, with all its communicators, once the requests that send have finished.
+    ///
+    /// # Errors
+    ///
+    /// The first failure of a request that had been dropped, which nobody else would see.
+    pub fn close(self) -> Result<()> {
+        self.shared().close()
+    }
+
+    pub(crate) fn new(session: Arc<Session>, core: &mut Core, roster: Roster, rank: Rank) -> Self {
+        let roster = Arc::new(roster);
+        Self(Arc::new(Handle { index: core.add(roster.clone(), rank), session, roster, rank }))
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.session.0
+    }
+
+    #[inline]
+    fn resolve<I: Input, O: Output>(&self, operation: &mut Operation<I, O>) -> Result<Task> {
+        operation.resolve(self.rank(), self.size()).map_err(|(call, invalid)| {
+            Error::new(ErrorKind::Invalid, invalid).within(format_args!("rank {}: {}", self.rank(), call.op))
+        })
+    }
+
+    fn block_on(&self, task: &Task, buffers: Buffers<'_>) -> Result<()> {
+        let mut engine = self.shared().engine.lock();
+        let run = Run::issue(&mut engine.core, self.0.index, task)?;
+        let mut blocking = Blocking { run, buffers, outcome: None };
+        self.shared().wait(&mut engine, Patience::Unlimited, &mut blocking);
+        blocking.outcome.unwrap_or(Ok(()))
+    }
+}
+
+/// See [`Communicator::check`].
+pub(crate) fn check(roster: &Roster, rank: Rank, call: &Call) -> Result<Algorithm> {
+    let context = |error: Error| error.within(format_args!("rank {rank}: {call}"));
+    roster.validate(call).map_err(|invalid| context(Error::new(ErrorKind::Invalid, invalid)))?;
+    faults::check(roster, rank, call).map_err(|refusal| context(Error::refused(*refusal)))?;
+    Ok(Plan::new(roster, rank, *call).algorithm)
+}
+
+/// A call on borrowed buffers, which only its own thread can advance.
+struct Blocking<'a> {
+    run: Run,
+    buffers: Buffers<'a>,
+    outcome: Option<Result<()>>,
+}
+
+impl Waiter for Blocking<'_> {
+    #[inline]
+    fn attempt(&mut self, engine: &mut Engine) -> Progress {
+        if self.outcome.is_none() {
+            match self.run.advance(&mut engine.core, Buffers { output: self.buffers.output, ..self.buffers }) {
+                Ok(progress @ (Progress::Stuck | Progress::Moved)) => return progress,
+                over => self.outcome = Some(over.map(drop)),
+            }
+        }
+        Progress::Done
+    }
+
+    fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Duration {
+        self.run.check_deadline(core, now).unwrap_or_else(|error| {
+            self.outcome = Some(Err(error));
+            Duration::ZERO
+        })
+    }
+
+    fn run(&self) -> Option<&Run> {
+        self.outcome.is_none().then_some(&self.run)
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.session.0.engine.lock().core.release(self.index);
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // Any failure has been logged.
+        let _ = self.0.close();
+    }
+}

@@ -1,0 +1,174 @@
+//! What all of a rank's communicators and threads share, behind one lock.
+//!
+//! Whoever waits drives it: a blocking call advances its own state machine and every request's, and
+//! a progress thread stands in when nobody waits.
+
+mod order;
+mod progress;
+mod report;
+mod requests;
+mod run;
+mod wait;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use accl_protocol::Node;
+use accl_protocol::endpoint::{Endpoint, Streams};
+use accl_protocol::group::Group;
+use accl_protocol::machine::Machine;
+use accl_protocol::roster::Roster;
+use accl_transports::Transport;
+use parking_lot::{Condvar, Mutex};
+
+use crate::cluster::Cluster;
+use crate::{Error, ErrorKind, Result};
+use order::Order;
+use progress::Background;
+use requests::Requests;
+pub(crate) use requests::Work;
+pub(crate) use run::{Run, Task};
+pub(crate) use wait::{Patience, Waiter};
+use wait::Sleepers;
+
+/// The engine, and what can be read without its lock.
+pub(crate) struct Shared {
+    pub engine: Mutex<Engine>,
+    /// Wakes the progress thread.
+    standby: Condvar,
+    pub cluster: Cluster,
+    pub local: Node,
+    /// Whether this machine has more ranks than cores, so that a wait must give way at once.
+    crowded: bool,
+}
+
+pub(crate) struct Engine {
+    pub core: Core,
+    requests: Requests,
+    sleepers: Sleepers,
+    background: Background,
+}
+
+/// What a running call uses.
+pub(crate) struct Core {
+    pub transport: Box<dyn Transport>,
+    pub endpoint: Endpoint,
+    /// What the program has written to its streams.
+    pub sources: Streams,
+    comms: Vec<Option<Comm>>,
+    /// How many communicators have had each list of members.
+    generations: HashMap<Vec<Node>, u64>,
+    /// Machines between calls, which keep their memory. They are boxed to move cheaply.
+    #[allow(clippy::vec_box)]
+    machines: Vec<Box<Machine>>,
+    /// By node: the entries that this rank's calls have left in an FPGA's queue (F7).
+    leaked: Vec<usize>,
+    local: Node,
+    pub timeout: Duration,
+    emulated: bool,
+    pub closed: bool,
+}
+
+struct Comm {
+    group: Group,
+    order: Order,
+    /// The first failure, after which the ranks are out of step for good.
+    poison: Option<Error>,
+    /// Its handle, and its calls that are not over.
+    users: usize,
+}
+
+impl Shared {
+    pub fn new(cluster: Cluster, local: Node, transport: Box<dyn Transport>, crowded: bool) -> Result<Arc<Self>> {
+        let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
+        let core = Core {
+            transport,
+            endpoint: Endpoint::new(local, cluster.ranks.iter().map(|rank| rank.kind)),
+            sources: Streams::default(),
+            comms: Vec::new(),
+            generations: HashMap::new(),
+            machines: Vec::new(),
+            leaked: vec![0; nodes],
+            local,
+            timeout: cluster.timeout,
+            emulated: cluster.transport.is_emulator(),
+            closed: false,
+        };
+        let engine = Engine {
+            core,
+            requests: Requests::default(),
+            sleepers: Sleepers::new(nodes)?,
+            background: Background::default(),
+        };
+        let shared = Arc::new(Self { engine: Mutex::new(engine), standby: Condvar::new(), cluster, local, crowded });
+        if lossy {
+            shared.rouse(&mut shared.engine.lock())?;
+        }
+        Ok(shared)
+    }
+
+    /// Finishes the requests that other ranks depend on, then ends the links.
+    pub fn close(&self) -> Result<()> {
+        let mut engine = self.engine.lock();
+        if engine.core.closed {
+            return Ok(());
+        }
+        if !std::thread::panicking() {
+            self.wait(&mut engine, Patience::Unlimited, &mut requests::Owed);
+        }
+        engine.core.closed = true;
+        let Engine { core, requests, sleepers, .. } = &mut *engine;
+        let unseen = requests.take_unseen_failure();
+        requests.advance(core);
+        sleepers.ring();
+        core.transport.close();
+        self.stop_background(engine);
+        unseen.map_or(Ok(()), Err)
+    }
+}
+
+impl Core {
+    /// Adds a communicator with one user, and returns its index.
+    pub fn add(&mut self, roster: Arc<Roster>, rank: usize) -> usize {
+        let generation = self.generations.entry(roster.seats().iter().map(|seat| seat.node).collect()).or_default();
+        let order = Order::new(&roster);
+        let mut group = Group::new(roster, rank, *generation);
+        *generation += 1;
+        self.comms.iter_mut().flatten().for_each(|other| group.overlap(&mut other.group));
+        let index = self.comms.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.comms.push(None);
+            self.comms.len() - 1
+        });
+        self.comms[index] = Some(Comm { group, order, poison: None, users: 1 });
+        index
+    }
+
+    /// Drops one user of a communicator.
+    #[inline]
+    pub fn release(&mut self, index: usize) {
+        let comm = comm(&mut self.comms, index);
+        comm.users -= 1;
+        if comm.users == 0 {
+            self.comms[index] = None;
+        }
+    }
+
+    pub fn rosters(&self) -> impl Iterator<Item = &Roster> {
+        self.comms.iter().flatten().map(|comm| &**comm.group.roster())
+    }
+
+    pub fn group(&mut self, index: usize) -> &mut Group {
+        &mut comm(&mut self.comms, index).group
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        if self.closed { Err(Error::new(ErrorKind::Closed, "this rank has been closed")) } else { Ok(()) }
+    }
+}
+
+#[inline]
+fn comm(comms: &mut [Option<Comm>], index: usize) -> &mut Comm {
+    comms[index].as_mut().expect("a communicator stays while it has users")
+}

@@ -1,0 +1,87 @@
+//! The order in which one communicator's calls run.
+//!
+//! Calls fall into *lanes*: one for each peer and direction, and one for everything else. A lane's
+//! calls run one at a time, as issued. Sends and receives in different lanes cannot take each other's
+//! messages, so they run side by side, and two ranks that both receive first do not deadlock. In the
+//! `firmware` family collectives share sequence numbers with them, and so run alone.
+//! Calls that take from streams do so in the order issued, and so do calls that add to them.
+
+use accl_protocol::call::{Call, Op};
+use accl_protocol::roster::Roster;
+use accl_protocol::settings::Family;
+
+#[derive(Debug)]
+pub(super) struct Order {
+    lanes: Vec<Counts>,
+    /// All lanes but the first, together.
+    pairs: Counts,
+    /// The calls with a stream as input, and those with one as output.
+    streams: [Counts; 2],
+    collectives_run_alone: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Counts {
+    issued: u64,
+    finished: u64,
+}
+
+/// A call's place in the order.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ticket {
+    pub lane: usize,
+    /// The calls before it in its lane.
+    number: u64,
+    /// The calls before it that are of the other sort, if it must wait for those.
+    others: u64,
+    /// The calls before it that take from streams, and that add to them, if it does.
+    streams: [Option<u64>; 2],
+}
+
+impl Order {
+    pub fn new(roster: &Roster) -> Self {
+        Self {
+            lanes: vec![Counts::default(); 1 + 2 * roster.size()],
+            pairs: Counts::default(),
+            streams: Default::default(),
+            collectives_run_alone: roster.family() == Family::Firmware,
+        }
+    }
+
+    #[inline]
+    pub fn issue(&mut self, call: &Call, streams: [bool; 2]) -> Ticket {
+        let pair = call.op.is_point_to_point();
+        let lane = if pair { 1 + 2 * call.peer + usize::from(call.op == Op::Recv) } else { 0 };
+        let others = if pair { self.lanes[0].issued } else { self.pairs.issued };
+        self.pairs.issued += u64::from(pair);
+        Ticket {
+            lane,
+            number: self.lanes[lane].issue(),
+            others: if self.collectives_run_alone { others } else { 0 },
+            streams: [0, 1].map(|way| streams[way].then(|| self.streams[way].issue())),
+        }
+    }
+
+    #[inline]
+    pub fn may_run(&self, ticket: &Ticket) -> bool {
+        let others = if ticket.lane > 0 { self.lanes[0] } else { self.pairs };
+        self.lanes[ticket.lane].finished == ticket.number
+            && others.finished >= ticket.others
+            && (0..2).all(|way| ticket.streams[way].is_none_or(|number| self.streams[way].finished == number))
+    }
+
+    #[inline]
+    pub fn finish(&mut self, ticket: &Ticket) {
+        self.lanes[ticket.lane].finished += 1;
+        self.pairs.finished += u64::from(ticket.lane > 0);
+        (0..2).for_each(|way| self.streams[way].finished += u64::from(ticket.streams[way].is_some()));
+    }
+}
+
+impl Counts {
+    #[inline]
+    fn issue(&mut self) -> u64 {
+        self.issued += 1;
+        self.issued - 1
+    }
+}

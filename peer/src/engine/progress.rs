@@ -1,0 +1,112 @@
+//! The progress thread, which drives the engine while the application does not.
+//!
+//! It advances requests, and drains links that would lose data. It must cost a busy application
+//! nothing, so it learns that calls have stopped by looking every tick, not by being told.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use accl_protocol::machine::Progress;
+use parking_lot::MutexGuard;
+
+use super::{Engine, Patience, Shared, Waiter};
+use crate::Result;
+
+/// How long the engine is left alone after a call, when links lose data and when they do not.
+const TICK: [Duration; 2] = [Duration::from_micros(250), Duration::from_millis(1)];
+
+#[derive(Default)]
+pub(super) struct Background {
+    thread: Option<JoinHandle<()>>,
+    /// The application's threads that are in a wait.
+    callers: usize,
+    /// Whether one has entered a wait since the last tick.
+    called: bool,
+    /// Whether the thread waits to be told, and not for a tick.
+    dormant: bool,
+    /// Whether a task has stopped polling, so that only the thread can finish its request.
+    urgent: bool,
+}
+
+impl Background {
+    #[inline]
+    pub fn enter(&mut self, caller: bool) {
+        self.callers += usize::from(caller);
+        self.called |= caller;
+    }
+}
+
+impl Shared {
+    /// Makes sure that the progress thread will take over if the application does not come back.
+    pub fn rouse(self: &Arc<Self>, engine: &mut Engine) -> Result<()> {
+        if engine.background.thread.is_none() && !engine.core.closed {
+            let shared = self.clone();
+            let thread = std::thread::Builder::new().name("accl-progress".into());
+            engine.background.thread = Some(thread.spawn(move || shared.stand_in())?);
+        }
+        if std::mem::take(&mut engine.background.dormant) {
+            self.standby.notify_one();
+        }
+        Ok(())
+    }
+
+    /// Makes the progress thread take over now.
+    pub fn hand_over(&self, engine: &mut Engine) {
+        engine.background.urgent = true;
+        self.standby.notify_one();
+    }
+
+    #[inline]
+    pub(super) fn leave(&self, engine: &mut Engine, caller: bool) {
+        engine.background.callers -= usize::from(caller);
+        if engine.background.dormant && has_work(engine) {
+            engine.background.dormant = false;
+            self.standby.notify_one();
+        }
+    }
+
+    pub(super) fn stop_background(&self, mut engine: MutexGuard<'_, Engine>) {
+        let thread = engine.background.thread.take();
+        drop(engine);
+        self.standby.notify_one();
+        if let Some(thread) = thread.filter(|thread| thread.thread().id() != std::thread::current().id()) {
+            // A panic on that thread has been printed, and closing goes on regardless.
+            let _ = thread.join();
+        }
+    }
+
+    fn stand_in(&self) {
+        let mut engine = self.engine.lock();
+        let tick = TICK[usize::from(!engine.core.transport.lossy())];
+        while !engine.core.closed {
+            let (called, urgent) = (std::mem::take(&mut engine.background.called), engine.background.urgent);
+            let needed = engine.background.callers == 0 && has_work(&engine);
+            if needed && (urgent || !called) {
+                engine.background.urgent = false;
+                self.wait(&mut engine, Patience::Background, &mut Needed);
+            } else if called {
+                engine.background.urgent &= !engine.requests.is_empty();
+                self.standby.wait_for(&mut engine, tick);
+            } else {
+                engine.background.dormant = true;
+                self.standby.wait(&mut engine);
+                engine.background.dormant = false;
+            }
+        }
+    }
+}
+
+fn has_work(engine: &Engine) -> bool {
+    !engine.requests.is_empty() || engine.core.transport.lossy()
+}
+
+/// Lasts until there is no work, or the application is back.
+struct Needed;
+
+impl Waiter for Needed {
+    fn attempt(&mut self, engine: &mut Engine) -> Progress {
+        let over = engine.core.closed || engine.background.called || !has_work(engine);
+        if over { Progress::Done } else { Progress::Stuck }
+    }
+}

@@ -1,0 +1,211 @@
+//! How a thread waits: it spins, then gives way to other tasks, then sleeps.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use accl_protocol::Node;
+use accl_protocol::machine::Progress;
+use accl_transports::{Bell, Watch};
+use parking_lot::MutexGuard;
+
+use super::{Core, Engine, Run, Shared};
+
+/// Tries between looks at the clock, when spinning and when yielding.
+const TRIES_PER_LOOK: [u32; 2] = [32, 4];
+/// After this long a wait yields the core, in case the peer needs it.
+const SPIN: Duration = Duration::from_micros(100);
+/// How often a wait attends to the links that it does not await.
+const HOUSEKEEPING: Duration = Duration::from_micros(200);
+/// After this long a wait sleeps. Waking costs tens of microseconds, which is then a small part.
+const AWAKE: Duration = Duration::from_millis(3);
+/// The same for the progress thread, which takes its core from the application.
+const AWAKE_IN_BACKGROUND: Duration = Duration::from_micros(200);
+/// The longest sleep, which only bounds the damage of a lost wake-up.
+const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+
+/// What a thread waits for.
+pub(crate) trait Waiter {
+    /// Tries once. The wait ends at [`Progress::Done`].
+    fn attempt(&mut self, engine: &mut Engine) -> Progress;
+
+    /// Applies a deadline of its own, and returns when to look again. Zero asks for another attempt.
+    fn check_deadline(&mut self, _core: &mut Core, _now: Instant) -> Duration {
+        Duration::MAX
+    }
+
+    /// The call that only this thread can advance.
+    fn run(&self) -> Option<&Run> {
+        None
+    }
+}
+
+/// How long a wait lasts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// Until it is done.
+    Unlimited,
+    /// Likewise, on the progress thread.
+    Background,
+    /// At most about this long.
+    Within(Duration),
+}
+
+/// The threads that sleep on the links.
+pub(super) struct Sleepers {
+    asleep: Vec<Arc<Bell>>,
+    spare: Vec<(Arc<Bell>, Vec<Node>)>,
+    /// By node: how many sleeping steps await it.
+    awaited: Vec<usize>,
+    /// Whether everyone asleep has been rung.
+    rung: bool,
+}
+
+impl Shared {
+    /// Drives the engine until `waiter` is done, and says whether it is.
+    #[inline]
+    pub fn wait(&self, engine: &mut MutexGuard<'_, Engine>, patience: Patience, waiter: &mut impl Waiter) -> bool {
+        let caller = patience != Patience::Background;
+        engine.background.enter(caller);
+        let (mut tries, mut yielding) = (0, self.crowded || !caller);
+        let mut clock: Option<Clock> = None;
+        let done = loop {
+            let progress = waiter.attempt(engine);
+            if progress == Progress::Done {
+                break true;
+            }
+            let Engine { core, requests, sleepers, .. } = &mut **engine;
+            if (!requests.is_empty() && requests.advance(core)) || progress == Progress::Moved {
+                sleepers.ring();
+                if patience == Patience::Unlimited {
+                    (tries, yielding, clock) = (0, self.crowded, None);
+                    MutexGuard::bump(engine);
+                    // A call that moved has just found its links empty again.
+                    if yielding && progress == Progress::Moved {
+                        std::thread::yield_now();
+                    }
+                    continue;
+                }
+                clock.iter_mut().for_each(|clock| clock.idle = None);
+            }
+            MutexGuard::bump(engine);
+            tries += 1;
+            if tries >= TRIES_PER_LOOK[usize::from(yielding)] || patience == Patience::Within(Duration::ZERO) {
+                tries = 0;
+                let now = Instant::now();
+                let clock = clock.get_or_insert(Clock { start: now, idle: None, tidied: now });
+                match self.look(engine, patience, waiter, clock, now) {
+                    Some(idle) => yielding = self.crowded || !caller || idle >= SPIN,
+                    None => break waiter.attempt(engine) == Progress::Done,
+                }
+            }
+            if yielding { std::thread::yield_now() } else { std::hint::spin_loop() }
+        };
+        engine.sleepers.ring();
+        self.leave(engine, caller);
+        done
+    }
+
+    /// Does what is due at `now`. Returns how long nothing has moved, unless patience has run out.
+    #[inline(never)]
+    fn look(
+        &self,
+        engine: &mut MutexGuard<'_, Engine>,
+        patience: Patience,
+        waiter: &mut dyn Waiter,
+        clock: &mut Clock,
+        now: Instant,
+    ) -> Option<Duration> {
+        let idle = now - *clock.idle.get_or_insert(now);
+        let (left, awake) = match patience {
+            Patience::Unlimited => (Duration::MAX, AWAKE),
+            Patience::Background => (Duration::MAX, AWAKE_IN_BACKGROUND),
+            Patience::Within(limit) => (limit.saturating_sub(now - clock.start), AWAKE),
+        };
+        if now - clock.tidied < HOUSEKEEPING && idle < awake && !left.is_zero() {
+            return Some(idle);
+        }
+        clock.tidied = now;
+        let Engine { core, requests, sleepers, .. } = &mut **engine;
+        let relieve = waiter.run().into_iter().chain(requests.heads()).any(Run::send_blocked);
+        let mut next = Duration::ZERO;
+        if !core.closed {
+            core.transport.progress();
+            if core.endpoint.sweep(&mut *core.transport, relieve) {
+                sleepers.ring();
+                clock.idle = None;
+            }
+            next = waiter.check_deadline(core, now).min(requests.check_deadlines(core, now));
+        }
+        if left.is_zero() {
+            return None;
+        } else if idle >= awake && clock.idle.is_some() && !next.is_zero() {
+            sleep(engine, waiter, relieve, next.min(left).min(LONGEST_SLEEP));
+        }
+        Some(idle)
+    }
+}
+
+/// What a wait knows of time. Short waits never read the clock.
+struct Clock {
+    start: Instant,
+    /// Since when nothing has moved.
+    idle: Option<Instant>,
+    /// The last housekeeping.
+    tidied: Instant,
+}
+
+/// Sleeps, without the lock, until a link or another thread has news for any sleeper.
+fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: bool, limit: Duration) {
+    // Housekeeping may have taken input off a socket, where no sleep would see it.
+    let own = waiter.attempt(engine);
+    let Engine { core, requests, sleepers, .. } = &mut **engine;
+    if requests.advance(core) || own != Progress::Stuck {
+        return sleepers.ring();
+    }
+    let Some((bell, mut nodes)) = sleepers.spare.pop().or_else(|| Some((Bell::new().ok()?, Vec::new()))) else { return };
+    waiter.run().into_iter().chain(requests.heads()).for_each(|run| run.awaits(core, |node| nodes.push(node)));
+    nodes.iter().for_each(|&node| sleepers.awaited[node] += 1);
+    let mut watch = Watch::new(limit);
+    let Core { transport, endpoint, local, .. } = core;
+    let reading = |node| node != *local && (sleepers.awaited[node] > 0 || endpoint.sweeps(node, relieve));
+    transport.watch(&reading, &mut watch);
+    watch.readable(&bell);
+    sleepers.asleep.push(bell.clone());
+    sleepers.rung = false;
+
+    MutexGuard::unlocked(engine, || watch.sleep());
+
+    let Engine { core, sleepers, .. } = &mut **engine;
+    sleepers.asleep.retain(|other| !Arc::ptr_eq(other, &bell));
+    nodes.drain(..).for_each(|node| sleepers.awaited[node] -= 1);
+    if !bell.clear() {
+        // The news may be another sleeper's, and be gone from the socket before it wakes.
+        sleepers.ring();
+    }
+    sleepers.spare.push((bell, nodes));
+    if !core.closed {
+        core.transport.progress();
+    }
+}
+
+impl Sleepers {
+    pub fn new(nodes: usize) -> std::io::Result<Self> {
+        let spare = vec![(Bell::new()?, Vec::with_capacity(2 * nodes))];
+        Ok(Self { asleep: Vec::with_capacity(1), spare, awaited: vec![0; nodes], rung: true })
+    }
+
+    /// Wakes the other threads, since something that they wait for may have happened.
+    #[inline]
+    pub fn ring(&mut self) {
+        if !std::mem::replace(&mut self.rung, true) {
+            self.asleep.iter().for_each(|bell| bell.ring());
+        }
+    }
+}
+
+impl Engine {
+    /// Tells sleeping threads that the program has written to a stream.
+    pub fn announce(&mut self) {
+        self.sleepers.ring();
+    }
+}

@@ -1,0 +1,143 @@
+//! The library's one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use accl_protocol::failure::{Cause, Failure};
+use accl_protocol::faults::Refusal;
+use accl_protocol::links::LinkError;
+use accl_transports::StartError;
+
+use crate::cluster::ClusterError;
+
+/// What the library's functions return.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in words that name the rank, the call, the step and the peer.
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    refusal: Option<Refusal>,
+    cause: Option<Cause>,
+}
+
+/// The kinds of [`Error`].
+///
+/// Every kind that a call returns, except [`Invalid`](Self::Invalid), poisons its communicator:
+/// later calls on it fail at once with the same kind and the first cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The cluster file or the rank is wrong, or does not suit this host. Nothing was sent.
+    Config,
+    /// The call's arguments make no sense. Nothing was sent, and the call can be made again.
+    Invalid,
+    /// The call would lead an FPGA into a fault. Nothing was sent.
+    Refused,
+    /// A wait reached its deadline.
+    TimedOut,
+    /// A link ended, or lost data.
+    PeerLost,
+    /// Ranks disagree on the cluster file or on a call.
+    Mismatch,
+    /// A peer broke the protocol, or ran further ahead than the stated limit.
+    Protocol,
+    /// The operating system reported a failure.
+    System,
+    /// This rank has been closed.
+    Closed,
+}
+
+impl Error {
+    /// The kind of error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether the work was turned down before anything was sent.
+    pub fn sent_nothing(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Config | ErrorKind::Invalid | ErrorKind::Refused)
+    }
+
+    /// The fault behind [`ErrorKind::Refused`].
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.0.refusal.as_ref()
+    }
+
+    /// What a peer or a link did, if that is what ended the call.
+    pub fn peer_cause(&self) -> Option<&Cause> {
+        self.0.cause.as_ref()
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Arc::new(Inner { kind, message: message.to_string(), refusal: None, cause: None }))
+    }
+
+    #[cold]
+    pub(crate) fn refused(refusal: Refusal) -> Self {
+        let message = format!("refused because of {refusal}");
+        Self(Arc::new(Inner { kind: ErrorKind::Refused, message, refusal: Some(refusal), cause: None }))
+    }
+
+    #[cold]
+    pub(crate) fn failed(failure: Failure) -> Self {
+        let kind = match failure.cause {
+            Cause::Link(LinkError::Malformed(_)) => ErrorKind::Protocol,
+            Cause::Link(_) | Cause::Sequence { .. } | Cause::Torn => ErrorKind::PeerLost,
+            Cause::Mismatch { .. } | Cause::Tag { .. } | Cause::Overlong { .. } => ErrorKind::Mismatch,
+            _ => ErrorKind::Protocol,
+        };
+        Self(Arc::new(Inner { kind, message: failure.to_string(), refusal: None, cause: Some(failure.cause) }))
+    }
+
+    /// Puts `context` before the message.
+    #[cold]
+    pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
+        let inner = Arc::make_mut(&mut self.0);
+        inner.message = format!("{context}: {}", inner.message);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+/// The same words as `Display`, since this is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<ClusterError> for Error {
+    fn from(error: ClusterError) -> Self {
+        Self::new(ErrorKind::Config, error)
+    }
+}
+
+impl From<StartError> for Error {
+    fn from(error: StartError) -> Self {
+        let kind = match error {
+            StartError::Unusable { .. } => ErrorKind::Config,
+            StartError::Unreached { .. } => ErrorKind::TimedOut,
+            _ => ErrorKind::System,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(ErrorKind::System, error)
+    }
+}

@@ -1,0 +1,194 @@
+//! Calls that run while the program does something else.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use accl_protocol::machine::{Buffers, Progress};
+use parking_lot::Mutex;
+
+use crate::communicator::Session;
+use crate::engine::{Engine, Patience, Run, Task, Waiter, Work};
+use crate::{Error, Input, Operation, Output, Result};
+
+/// How long a poll drives the links itself. Going through another thread costs about this much.
+const POLL: Duration = Duration::from_micros(50);
+
+/// A call in progress, which owns its buffers and hands them back.
+///
+/// Wait for it with [`wait`](Self::wait), or `.await` it on tokio or any other executor. It makes
+/// progress whether or not it is polled. If it is dropped or leaked the call still runs to its end,
+/// since other ranks depend on it, and the buffers are dropped then.
+#[must_use = "a request holds the call's outcome and its buffers"]
+pub struct Request<I, O> {
+    session: Arc<Session>,
+    slot: Arc<Slot<I, O>>,
+}
+
+/// A call that has succeeded.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Finished<I, O> {
+    /// The input, unchanged.
+    pub input: I,
+    /// The output; in place, the one buffer.
+    pub output: O,
+    /// From the call's issue to its end.
+    pub duration: Duration,
+}
+
+/// A call that has failed. It converts to [`Error`], so `?` works.
+#[non_exhaustive]
+pub struct Failed<I, O> {
+    /// Why.
+    pub error: Error,
+    /// The input, unchanged.
+    pub input: I,
+    /// The output, whose contents are unspecified unless [`Error::sent_nothing`].
+    pub output: O,
+}
+
+struct Slot<I, O> {
+    over: AtomicBool,
+    issued: Instant,
+    state: Mutex<State<I, O>>,
+}
+
+struct State<I, O> {
+    operation: Option<Operation<I, O>>,
+    outcome: Result<Duration>,
+    waker: Option<Waker>,
+}
+
+impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
+    pub(crate) fn start(session: Arc<Session>, comm: usize, task: Result<Task>, operation: Operation<I, O>) -> Self {
+        let state = State { operation: Some(operation), outcome: Ok(Duration::ZERO), waker: None };
+        let slot = Arc::new(Slot { over: AtomicBool::new(false), issued: Instant::now(), state: Mutex::new(state) });
+        let mut engine = session.0.engine.lock();
+        let run = task.and_then(|task| session.0.rouse(&mut engine).and_then(|()| Run::issue(&mut engine.core, comm, &task)));
+        match run {
+            Ok(run) => engine.submit(run, slot.clone()),
+            Err(error) => slot.finish(Err(error)),
+        }
+        drop(engine);
+        Self { session, slot }
+    }
+}
+
+impl<I, O> Request<I, O> {
+    /// Blocks until the call is over.
+    pub fn wait(self) -> Result<Finished<I, O>, Failed<I, O>> {
+        self.drive(Patience::Unlimited);
+        self.take()
+    }
+
+    /// Blocks until the call is over or about `limit` has passed, and says whether it is over.
+    pub fn wait_for(&self, limit: Duration) -> bool {
+        self.drive(Patience::Within(limit))
+    }
+
+    /// Makes what progress it can without blocking, and says whether the call is over.
+    pub fn test(&self) -> bool {
+        self.wait_for(Duration::ZERO)
+    }
+
+    /// How long the call took, once it has succeeded.
+    pub fn duration(&self) -> Option<Duration> {
+        self.slot.is_over().then(|| self.slot.state.lock().outcome.clone().ok())?
+    }
+
+    fn drive(&self, patience: Patience) -> bool {
+        let shared = &self.session.0;
+        self.slot.is_over() || shared.wait(&mut shared.engine.lock(), patience, &mut Over(&self.slot.over))
+    }
+
+    fn take(&self) -> Result<Finished<I, O>, Failed<I, O>> {
+        let mut state = self.slot.state.lock();
+        let Operation { input, output, .. } = state.operation.take().expect("a request was polled after its end");
+        match state.outcome.clone() {
+            Ok(duration) => Ok(Finished { input, output, duration }),
+            Err(error) => Err(Failed { error, input, output }),
+        }
+    }
+}
+
+impl<I, O> Future for Request<I, O> {
+    type Output = Result<Finished<I, O>, Failed<I, O>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        // A request that has been pending once is in the progress thread's hands.
+        let handed_over = self.slot.state.lock().waker.is_some();
+        if handed_over || !self.drive(Patience::Within(POLL)) {
+            let mut state = self.slot.state.lock();
+            if !self.slot.is_over() {
+                state.waker = Some(context.waker().clone());
+                drop(state);
+                if !handed_over {
+                    self.session.0.hand_over(&mut self.session.0.engine.lock());
+                }
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(self.take())
+    }
+}
+
+impl<I, O> Slot<I, O> {
+    fn is_over(&self) -> bool {
+        self.over.load(Ordering::Acquire)
+    }
+}
+
+impl<I: Input + Send, O: Output + Send> Work for Slot<I, O> {
+    fn with_buffers(&self, advance: &mut dyn FnMut(Buffers<'_>)) {
+        if let Some(operation) = &mut self.state.lock().operation {
+            advance(operation.buffers());
+        }
+    }
+
+    fn finish(&self, outcome: Result<()>) {
+        let mut state = self.state.lock();
+        state.outcome = outcome.map(|()| self.issued.elapsed());
+        self.over.store(true, Ordering::Release);
+        let waker = state.waker.take();
+        drop(state);
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+struct Over<'a>(&'a AtomicBool);
+
+impl Waiter for Over<'_> {
+    fn attempt(&mut self, _: &mut Engine) -> Progress {
+        if self.0.load(Ordering::Acquire) { Progress::Done } else { Progress::Stuck }
+    }
+}
+
+impl<I, O> fmt::Debug for Request<I, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("over", &self.slot.is_over()).finish_non_exhaustive()
+    }
+}
+
+impl<I, O> fmt::Debug for Failed<I, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<I, O> fmt::Display for Failed<I, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<I, O> std::error::Error for Failed<I, O> {}
+
+impl<I, O> From<Failed<I, O>> for Error {
+    fn from(failed: Failed<I, O>) -> Self {
+        failed.error
+    }
+}

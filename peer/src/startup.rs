@@ -1,0 +1,126 @@
+//! From a cluster to a world communicator.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use accl_protocol::call::Call;
+use accl_protocol::roster::{Medium, Roster, Seat};
+use accl_protocol::schedule::Algorithm;
+use accl_protocol::settings::RankKind;
+use accl_protocol::{Node, Rank};
+use accl_transports::{Listening, Member, Network};
+
+use crate::cluster::{self, Cluster, TransportKind};
+use crate::communicator::{self, Session};
+use crate::engine::Shared;
+use crate::{Communicator, Error, ErrorKind, Result, greeting};
+
+/// Joins the cluster in `ACCL_CLUSTER`, as the rank that the launcher's variables name.
+pub fn init() -> Result<Communicator> {
+    let cluster = Cluster::from_env()?;
+    join(&cluster, cluster::rank_from_env(&cluster)?)
+}
+
+/// Joins `cluster` as `rank`, and returns the world communicator once every rank is reached.
+pub fn join(cluster: &Cluster, rank: Rank) -> Result<Communicator> {
+    listen(cluster, rank)?.connect()
+}
+
+/// The first half of [`join`]: claims the rank's address, and sends nothing.
+///
+/// An FPGA host gives up if its connection is refused, so a mixed job puts a barrier of its own
+/// between this and [`Listener::connect`].
+pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
+    cluster.check_rank(rank)?;
+    let network = network(cluster, rank);
+    let listening = match cluster.transport {
+        TransportKind::Tcp | TransportKind::Auto => accl_transports::tcp::listen(&network),
+        other => return Err(Error::new(ErrorKind::Config, format!("this build has no transport `{other}`"))),
+    };
+    Ok(Listener { cluster: cluster.clone(), rank, listening: listening? })
+}
+
+/// A rank that holds its address and has not yet reached the others.
+pub struct Listener {
+    cluster: Cluster,
+    rank: Rank,
+    listening: Box<dyn Listening>,
+}
+
+impl Listener {
+    /// Reaches every other rank, and checks that the CPU ranks among them have the same cluster.
+    pub fn connect(self) -> Result<Communicator> {
+        let Self { cluster, rank, listening } = self;
+        let context = |error: Error| error.within(format_args!("rank {rank}: start-up"));
+        let mut transport = listening.connect().map_err(|error| context(error.into()))?;
+        let crowded = greeting::exchange(&cluster, rank, &mut *transport).map_err(|error| {
+            transport.close();
+            context(error)
+        })?;
+        let roster = cluster.seated(|node| crowded[node]);
+        let shared = Shared::new(cluster, rank, transport, crowded[rank])?;
+        let core = &mut shared.engine.lock().core;
+        Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank))
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("rank", &self.rank).finish_non_exhaustive()
+    }
+}
+
+impl Cluster {
+    /// [`Communicator::check`] for the world communicator of `rank`, with no network.
+    pub fn check(&self, rank: Rank, call: &Call) -> Result<Algorithm> {
+        self.check_rank(rank)?;
+        communicator::check(&self.roster(), rank, call)
+    }
+
+    /// What schedules know of the world communicator, taking each rank to have a core of its own.
+    pub fn roster(&self) -> Roster {
+        self.seated(|_| false)
+    }
+
+    fn seated(&self, crowded: impl Fn(Node) -> bool) -> Roster {
+        let host = |node: Node| Some(self.ranks[node].address.ip()).filter(|ip| !IpAddr::is_loopback(ip));
+        let mut hosts = std::collections::HashMap::new();
+        let seats = self.ranks.iter().enumerate().map(|(node, entry)| Seat {
+            node,
+            kind: entry.kind,
+            max_segment_size: entry.max_segment_size,
+            host: *hosts.entry(host(node)).or_insert(node),
+            crowded: crowded(node),
+        });
+        use TransportKind::*;
+        let medium = Medium {
+            rdma: matches!(self.transport, Roce | Verbs | EmulatorRdma),
+            shared_memory: matches!(self.transport, Auto | Shm),
+        };
+        Roster::new(seats.collect(), self.firmware.clone(), self.schedule, medium)
+    }
+
+    fn check_rank(&self, rank: Rank) -> Result<()> {
+        self.validate()?;
+        let problem = match self.ranks.get(rank) {
+            None => format!("there is no rank {rank} in a cluster of {}", self.ranks.len()),
+            Some(entry) if entry.kind == RankKind::Fpga => format!("rank {rank} is an FPGA in the cluster file, not a CPU"),
+            Some(_) => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::Config, problem))
+    }
+}
+
+fn network(cluster: &Cluster, local: Node) -> Network {
+    let firmware = &cluster.firmware;
+    Network {
+        local,
+        members: cluster.ranks.iter().map(|entry| Member { kind: entry.kind, address: entry.address }).collect(),
+        timeout: cluster.timeout,
+        linger: cluster.linger,
+        rx_buffer_count: firmware.rx_buffer_count,
+        max_fpga_payload: cluster.ranks[local].max_segment_size,
+        pacing_rate: cluster.pacing_rate,
+    }
+}

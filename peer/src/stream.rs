@@ -1,0 +1,123 @@
+//! A rank's streams, which stand where an FPGA's kernel streams do.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use accl_protocol::Node;
+use accl_protocol::element::Element;
+use accl_protocol::endpoint::{MAX_HELD_BYTES, StreamChunk, Streams};
+use accl_protocol::machine::Progress;
+
+use crate::communicator::Session;
+use crate::engine::{Core, Engine, Patience, Waiter};
+use crate::{Error, ErrorKind, Result};
+
+/// The two queues of one stream id.
+///
+/// What the program [`write`](Self::write)s is the *source* of calls whose input is
+/// [`Streamed`](crate::Streamed). What calls write to such an output, and what any rank sends with
+/// `stream_put`, goes to the *sink*, which the program reads. Each holds up to 1 GiB.
+#[derive(Clone)]
+pub struct Stream {
+    session: Arc<Session>,
+    id: u8,
+}
+
+impl Stream {
+    /// Appends `elements` to the source. It never blocks.
+    pub fn write<T: Element>(&self, elements: &[T]) -> Result<()> {
+        self.write_bytes(bytemuck::cast_slice(elements))
+    }
+
+    /// [`write`](Self::write), for little-endian bytes.
+    pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        let mut engine = self.session.0.engine.lock();
+        if engine.core.sources.cost() + bytes.len() > MAX_HELD_BYTES {
+            let message = format!("stream sources hold at most {MAX_HELD_BYTES} bytes that no call has taken");
+            return Err(self.context(Error::new(ErrorKind::Invalid, message)));
+        }
+        engine.core.sources.push(self.id, self.session.0.local, bytes);
+        engine.announce();
+        Ok(())
+    }
+
+    /// Fills `elements` from the sink, and returns the world rank that sent them.
+    ///
+    /// It blocks until one sender has sent enough; data of different senders is never mixed. After a
+    /// timeout, which poisons nothing, what has arrived is still there.
+    pub fn read<T: Element>(&self, elements: &mut [T]) -> Result<Node> {
+        self.read_bytes(bytemuck::cast_slice_mut(elements))
+    }
+
+    /// [`read`](Self::read), for little-endian bytes.
+    pub fn read_bytes(&self, bytes: &mut [u8]) -> Result<Node> {
+        if bytes.is_empty() {
+            return Ok(self.session.0.local);
+        }
+        let limit = self.session.0.cluster.timeout;
+        self.take(limit, |streams| streams.read(self.id, bytes))?.ok_or_else(|| {
+            let message = format!("timed out after {limit:?} awaiting {} bytes from one sender", bytes.len());
+            self.context(Error::new(ErrorKind::TimedOut, message))
+        })
+    }
+
+    /// Takes the sink's next message, of whatever length, waiting at most `limit` for one.
+    pub fn next_chunk(&self, limit: Duration) -> Result<Option<StreamChunk>> {
+        self.take(limit, |streams| streams.pop(self.id))
+    }
+
+    pub(crate) fn new(session: Arc<Session>, id: u8) -> Self {
+        Self { session, id }
+    }
+
+    fn take<T>(&self, limit: Duration, take: impl FnMut(&mut Streams) -> Option<T>) -> Result<Option<T>> {
+        let shared = &self.session.0;
+        let mut reader = Reader { take, outcome: Ok(None) };
+        shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
+        reader.outcome.map_err(|error| self.context(error))
+    }
+
+    fn context(&self, error: Error) -> Error {
+        error.within(format_args!("rank {}: stream {}", self.session.0.local, self.id))
+    }
+}
+
+struct Reader<F, T> {
+    take: F,
+    outcome: Result<Option<T>>,
+}
+
+impl<T, F: FnMut(&mut Streams) -> Option<T>> Waiter for Reader<F, T> {
+    fn attempt(&mut self, engine: &mut Engine) -> Progress {
+        let core = &mut engine.core;
+        if let Ok(None) = self.outcome {
+            self.outcome = Ok((self.take)(core.endpoint.streams()));
+        }
+        if let Ok(None) = self.outcome {
+            self.outcome = core.check_open().map(|()| None);
+        }
+        match self.outcome {
+            // Any rank may send, and earlier messages of its own must not stand in the way.
+            Ok(None) if core.endpoint.sweep(&mut *core.transport, true) => Progress::Moved,
+            Ok(None) => Progress::Stuck,
+            _ => Progress::Done,
+        }
+    }
+
+    /// A link that lost or garbled data may have held this stream, so that is an error at once.
+    fn check_deadline(&mut self, core: &mut Core, _: Instant) -> Duration {
+        let (Ok(None), Some((node, cause))) = (&self.outcome, core.endpoint.stream_failure()) else {
+            return Duration::MAX;
+        };
+        let error = Error::new(ErrorKind::PeerLost, format_args!("while awaiting rank {node}: {cause}"));
+        self.outcome = (self.take)(core.endpoint.streams()).map(Some).ok_or(error);
+        Duration::ZERO
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("id", &self.id).finish_non_exhaustive()
+    }
+}
