@@ -130,11 +130,14 @@ impl Communicator {
 
     /// [`subset`](Self::subset), with options.
     pub fn subset_with(&self, ranks: &[Rank], options: SubsetOptions) -> Result<Self> {
-        let (parent, context) = (&self.0.roster, format!("rank {}: a communicator of ranks {ranks:?}", self.rank()));
+        let (parent, context) =
+            (&self.0.roster, format!("rank {}: a communicator of ranks {ranks:?}", self.rank()));
         let invalid = |reason: String| Error::new(ErrorKind::Invalid, reason).within(&context);
         let mut seen = vec![false; parent.size()];
         for &rank in ranks {
-            let seen = seen.get_mut(rank).ok_or_else(|| invalid(format!("there is no rank {rank} among {}", parent.size())))?;
+            let seen = seen
+                .get_mut(rank)
+                .ok_or_else(|| invalid(format!("there is no rank {rank} among {}", parent.size())))?;
             if std::mem::replace(seen, true) {
                 return Err(invalid(format!("rank {rank} is named twice")));
             }
@@ -147,7 +150,9 @@ impl Communicator {
         let core = &mut self.shared().engine.lock().core;
         if !options.kept_apart {
             let world = self.cluster().roster();
-            let exposed = std::iter::once(&world).chain(core.rosters()).try_for_each(|other| faults::check_overlap(&roster, other));
+            let exposed = std::iter::once(&world)
+                .chain(core.rosters())
+                .try_for_each(|other| faults::check_overlap(&roster, other));
             exposed.map_err(|refusal| Error::refused(*refusal).within(&context))?;
         }
         Ok(Self::new(self.0.session.clone(), core, roster, rank))
@@ -212,7 +217,8 @@ impl Waiter for Blocking<'_> {
     #[inline]
     fn attempt(&mut self, engine: &mut Engine) -> Progress {
         if self.outcome.is_none() {
-            match self.run.advance(&mut engine.core, Buffers { output: self.buffers.output, ..self.buffers }) {
+            match self.run.advance(&mut engine.core, Buffers { output: self.buffers.output, ..self.buffers })
+            {
                 Ok(progress @ (Progress::Stuck | Progress::Moved)) => return progress,
                 over => self.outcome = Some(over.map(drop)),
             }
@@ -234,7 +240,10 @@ impl Waiter for Blocking<'_> {
 
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Communicator").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
     }
 }
 

@@ -92,7 +92,12 @@ impl Error {
             Cause::Mismatch { .. } | Cause::Tag { .. } | Cause::Overlong { .. } => ErrorKind::Mismatch,
             _ => ErrorKind::Protocol,
         };
-        Self(Arc::new(Inner { kind, message: failure.to_string(), refusal: None, cause: Some(failure.cause) }))
+        Self(Arc::new(Inner {
+            kind,
+            message: failure.to_string(),
+            refusal: None,
+            cause: Some(failure.cause),
+        }))
     }
 
     /// Puts `context` before the message.

@@ -47,13 +47,15 @@ pub(crate) fn exchange(cluster: &Cluster, local: Node, transport: &mut dyn Trans
     let text = serde_json::to_vec(&ours).map_err(std::io::Error::from)?;
     let mut all = Vec::new();
     for (&node, text) in peers.iter().zip(swap(transport, &peers, &text, cluster.timeout)?) {
-        let theirs = serde_json::from_slice::<Greeting>(&text).ok().filter(|theirs| theirs.version == VERSION);
+        let theirs =
+            serde_json::from_slice::<Greeting>(&text).ok().filter(|theirs| theirs.version == VERSION);
         let message = || format!("rank {node} runs a release of accl-peer that cannot work with this one");
         all.push((node, theirs.ok_or_else(|| Error::new(ErrorKind::Mismatch, message()))?));
     }
 
     // Each side of a difference sees it, so both send their settings to find where it is.
-    let differing: Vec<Node> = all.iter().filter(|(_, theirs)| theirs.settings != ours.settings).map(|pair| pair.0).collect();
+    let differing: Vec<Node> =
+        all.iter().filter(|(_, theirs)| theirs.settings != ours.settings).map(|pair| pair.0).collect();
     if let Some(theirs) = swap(transport, &differing, settings.as_bytes(), cluster.timeout)?.first() {
         return Err(difference(differing[0], &settings, &String::from_utf8_lossy(theirs)));
     }
@@ -83,11 +85,19 @@ fn difference(node: Node, ours: &str, theirs: &str) -> Error {
     let [here, there] = [ours, theirs].map(|text| lines(text).nth(line).unwrap_or_default());
     let entry = ours.lines().take(line).filter(|line| line.starts_with("[[rank]]")).count().checked_sub(1);
     let place = entry.map(|rank| format!(" in the entry of rank {rank}")).unwrap_or_default();
-    Error::new(ErrorKind::Mismatch, format!("rank {node} has another cluster file{place}: `{here}` here, `{there}` there"))
+    Error::new(
+        ErrorKind::Mismatch,
+        format!("rank {node} has another cluster file{place}: `{here}` here, `{there}` there"),
+    )
 }
 
 /// Sends `text` to each of `peers`, and returns what each sent.
-fn swap(transport: &mut dyn Transport, peers: &[Node], text: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+fn swap(
+    transport: &mut dyn Transport,
+    peers: &[Node],
+    text: &[u8],
+    timeout: Duration,
+) -> Result<Vec<Vec<u8>>> {
     let start = Instant::now();
     let mut swaps: Vec<Swap> = peers.iter().map(|&node| Swap { node, ..Swap::default() }).collect();
     loop {
@@ -95,13 +105,19 @@ fn swap(transport: &mut dyn Transport, peers: &[Node], text: &[u8], timeout: Dur
         let mut missing = None;
         for swap in &mut swaps {
             let (node, lost) = (swap.node, ErrorKind::PeerLost);
-            if !swap.advance(transport, text).map_err(|error| Error::new(lost, format!("greeting rank {node}: {error}")))? {
+            if !swap
+                .advance(transport, text)
+                .map_err(|error| Error::new(lost, format!("greeting rank {node}: {error}")))?
+            {
                 missing.get_or_insert(node);
             }
         }
         let Some(node) = missing else { return Ok(swaps.into_iter().map(|swap| swap.received).collect()) };
         let Some(left) = timeout.checked_sub(start.elapsed()) else {
-            return Err(Error::new(ErrorKind::TimedOut, format!("rank {node} did not greet this rank within {timeout:?}")));
+            return Err(Error::new(
+                ErrorKind::TimedOut,
+                format!("rank {node} did not greet this rank within {timeout:?}"),
+            ));
         };
         let mut watch = Watch::new(left);
         let reading = |node| peers.binary_search(&node).is_ok_and(|at| !swaps[at].has_received());
@@ -135,7 +151,9 @@ impl Swap {
         if self.expected.is_none() {
             self.expected = match transport.header(self.node)? {
                 Some(header) if header.kind != Kind::Hello || header.payload_len() > MAX_BYTES => {
-                    return Err(LinkError::Malformed("its first message is no greeting; is it an FPGA?".into()));
+                    return Err(LinkError::Malformed(
+                        "its first message is no greeting; is it an FPGA?".into(),
+                    ));
                 }
                 header => header.map(|header| header.payload_len()),
             };

@@ -72,7 +72,8 @@ impl<I: Input, O: Output> Operation<I, O> {
         let (reads, writes) = call.blocks(rank, size);
         let (reads, writes) = if call.in_place { (0, reads.max(writes)) } else { (reads, writes) };
         if !self.complete {
-            let (bytes, dtype, blocks) = if reads > 0 { (input, types.input, reads) } else { (output, types.output, writes) };
+            let (bytes, dtype, blocks) =
+                if reads > 0 { (input, types.input, reads) } else { (output, types.output, writes) };
             let elements = bytes >> dtype.width().trailing_zeros();
             call.count = if blocks > 1 { elements / blocks } else { elements * blocks };
         }

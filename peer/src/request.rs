@@ -64,11 +64,19 @@ struct State<I, O> {
 }
 
 impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
-    pub(crate) fn start(session: Arc<Session>, comm: usize, task: Result<Task>, operation: Operation<I, O>) -> Self {
+    pub(crate) fn start(
+        session: Arc<Session>,
+        comm: usize,
+        task: Result<Task>,
+        operation: Operation<I, O>,
+    ) -> Self {
         let state = State { operation: Some(operation), outcome: Ok(Duration::ZERO), waker: None };
-        let slot = Arc::new(Slot { over: AtomicBool::new(false), issued: Instant::now(), state: Mutex::new(state) });
+        let slot =
+            Arc::new(Slot { over: AtomicBool::new(false), issued: Instant::now(), state: Mutex::new(state) });
         let mut engine = session.0.engine.lock();
-        let run = task.and_then(|task| session.0.rouse(&mut engine).and_then(|()| Run::issue(&mut engine.core, comm, &task)));
+        let run = task.and_then(|task| {
+            session.0.rouse(&mut engine).and_then(|()| Run::issue(&mut engine.core, comm, &task))
+        });
         match run {
             Ok(run) => engine.submit(run, slot.clone()),
             Err(error) => slot.finish(Err(error)),
@@ -107,7 +115,8 @@ impl<I, O> Request<I, O> {
 
     fn take(&self) -> Result<Finished<I, O>, Failed<I, O>> {
         let mut state = self.slot.state.lock();
-        let Operation { input, output, .. } = state.operation.take().expect("a request was polled after its end");
+        let Operation { input, output, .. } =
+            state.operation.take().expect("a request was polled after its end");
         match state.outcome.clone() {
             Ok(duration) => Ok(Finished { input, output, duration }),
             Err(error) => Err(Failed { error, input, output }),

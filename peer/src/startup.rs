@@ -105,7 +105,9 @@ impl Cluster {
         self.validate()?;
         let problem = match self.ranks.get(rank) {
             None => format!("there is no rank {rank} in a cluster of {}", self.ranks.len()),
-            Some(entry) if entry.kind == RankKind::Fpga => format!("rank {rank} is an FPGA in the cluster file, not a CPU"),
+            Some(entry) if entry.kind == RankKind::Fpga => {
+                format!("rank {rank} is an FPGA in the cluster file, not a CPU")
+            }
             Some(_) => return Ok(()),
         };
         Err(Error::new(ErrorKind::Config, problem))
@@ -116,7 +118,11 @@ fn network(cluster: &Cluster, local: Node) -> Network {
     let firmware = &cluster.firmware;
     Network {
         local,
-        members: cluster.ranks.iter().map(|entry| Member { kind: entry.kind, address: entry.address }).collect(),
+        members: cluster
+            .ranks
+            .iter()
+            .map(|entry| Member { kind: entry.kind, address: entry.address })
+            .collect(),
         timeout: cluster.timeout,
         linger: cluster.linger,
         rx_buffer_count: firmware.rx_buffer_count,

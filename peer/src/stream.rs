@@ -34,7 +34,8 @@ impl Stream {
     pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
         let mut engine = self.session.0.engine.lock();
         if engine.core.sources.cost() + bytes.len() > MAX_HELD_BYTES {
-            let message = format!("stream sources hold at most {MAX_HELD_BYTES} bytes that no call has taken");
+            let message =
+                format!("stream sources hold at most {MAX_HELD_BYTES} bytes that no call has taken");
             return Err(self.context(Error::new(ErrorKind::Invalid, message)));
         }
         engine.core.sources.push(self.id, self.session.0.local, bytes);

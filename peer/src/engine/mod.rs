@@ -29,8 +29,8 @@ use progress::Background;
 use requests::Requests;
 pub(crate) use requests::Work;
 pub(crate) use run::{Run, Task};
-pub(crate) use wait::{Patience, Waiter};
 use wait::Sleepers;
+pub(crate) use wait::{Patience, Waiter};
 
 /// The engine, and what can be read without its lock.
 pub(crate) struct Shared {
@@ -80,7 +80,12 @@ struct Comm {
 }
 
 impl Shared {
-    pub fn new(cluster: Cluster, local: Node, transport: Box<dyn Transport>, crowded: bool) -> Result<Arc<Self>> {
+    pub fn new(
+        cluster: Cluster,
+        local: Node,
+        transport: Box<dyn Transport>,
+        crowded: bool,
+    ) -> Result<Arc<Self>> {
         let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
         let core = Core {
             transport,
@@ -101,7 +106,8 @@ impl Shared {
             sleepers: Sleepers::new(nodes)?,
             background: Background::default(),
         };
-        let shared = Arc::new(Self { engine: Mutex::new(engine), standby: Condvar::new(), cluster, local, crowded });
+        let shared =
+            Arc::new(Self { engine: Mutex::new(engine), standby: Condvar::new(), cluster, local, crowded });
         if lossy {
             shared.rouse(&mut shared.engine.lock())?;
         }
@@ -131,7 +137,8 @@ impl Shared {
 impl Core {
     /// Adds a communicator with one user, and returns its index.
     pub fn add(&mut self, roster: Arc<Roster>, rank: usize) -> usize {
-        let generation = self.generations.entry(roster.seats().iter().map(|seat| seat.node).collect()).or_default();
+        let generation =
+            self.generations.entry(roster.seats().iter().map(|seat| seat.node).collect()).or_default();
         let order = Order::new(&roster);
         let mut group = Group::new(roster, rank, *generation);
         *generation += 1;

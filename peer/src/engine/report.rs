@@ -56,7 +56,10 @@ pub(super) fn stall(core: &mut Core, run: &Run) -> String {
 /// The faults that no rank can rule out before a call.
 fn suspects(core: &Core, roster: &Roster, run: &Run) -> Vec<String> {
     let fpgas = (0..roster.size()).filter(|&rank| roster.is_fpga(rank));
-    let worst = fpgas.map(|rank| (core.leaked[roster.seats()[rank].node], rank)).max().filter(|(leaked, _)| *leaked > 0);
+    let worst = fpgas
+        .map(|rank| (core.leaked[roster.seats()[rank].node], rank))
+        .max()
+        .filter(|(leaked, _)| *leaked > 0);
     let buffers = roster.firmware().rx_buffer_count;
     let mut suspects = vec![
         match worst {

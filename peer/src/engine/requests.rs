@@ -30,7 +30,9 @@ impl Engine {
     pub fn submit(&mut self, mut run: Run, work: Arc<dyn Work>) {
         let lanes = &mut self.requests.lanes;
         let key = (run.comm, run.ticket.lane);
-        let lane = lanes.iter().position(|lane| lane.front().is_some_and(|(head, _)| (head.comm, head.ticket.lane) == key));
+        let lane = lanes
+            .iter()
+            .position(|lane| lane.front().is_some_and(|(head, _)| (head.comm, head.ticket.lane) == key));
         match lane {
             Some(lane) => lanes[lane].push_back((run, work)),
             None => {

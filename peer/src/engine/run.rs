@@ -65,7 +65,8 @@ impl Run {
             let (input, output) = call.lengths(rank, roster.size());
             let stage = |id: Option<u8>, bytes: usize| match id {
                 Some(_) if bytes > MAX_HELD_BYTES => {
-                    let message = format!("{bytes} bytes are more than a stream holds, which is {MAX_HELD_BYTES}");
+                    let message =
+                        format!("{bytes} bytes are more than a stream holds, which is {MAX_HELD_BYTES}");
                     Err(context(Error::new(ErrorKind::Invalid, message)))
                 }
                 _ => Ok(id.map(|id| (id, vec![0; bytes]))),
@@ -111,7 +112,8 @@ impl Run {
         }
         let waited = now - *self.stuck.get_or_insert(now);
         if waited >= core.timeout {
-            let message = format!("timed out after {:?} {}", core.timeout, report::stall(core, self));
+            let stall = report::stall(core, self);
+            let message = format!("timed out after {:?} {stall}", core.timeout);
             return Err(self.fail(core, Error::new(ErrorKind::TimedOut, message)));
         } else if waited >= SLOW && !std::mem::replace(&mut self.logged, true) {
             let (stall, group) = (report::stall(core, self), core.group(self.comm));
@@ -145,7 +147,9 @@ impl Run {
         let machine = match &mut self.machine {
             Some(machine) => machine,
             None => {
-                let mut starved = |(id, bytes): &mut (u8, Vec<u8>)| !bytes.is_empty() && core.sources.read(*id, bytes).is_none();
+                let mut starved = |(id, bytes): &mut (u8, Vec<u8>)| {
+                    !bytes.is_empty() && core.sources.read(*id, bytes).is_none()
+                };
                 if !comm.order.may_run(&self.ticket) || self.source.as_mut().is_some_and(&mut starved) {
                     return Ok(Progress::Stuck);
                 }
@@ -160,7 +164,8 @@ impl Run {
             output: self.sink.as_mut().map_or(buffers.output, |(_, bytes)| bytes),
             ..buffers
         };
-        let mut ports = Ports { group: &mut comm.group, endpoint: &mut core.endpoint, links: &mut *core.transport };
+        let mut ports =
+            Ports { group: &mut comm.group, endpoint: &mut core.endpoint, links: &mut *core.transport };
         machine.advance(&self.plan, &mut ports, &mut buffers).map_err(|failure| Error::failed(*failure))
     }
 

@@ -63,7 +63,12 @@ pub(super) struct Sleepers {
 impl Shared {
     /// Drives the engine until `waiter` is done, and says whether it is.
     #[inline]
-    pub fn wait(&self, engine: &mut MutexGuard<'_, Engine>, patience: Patience, waiter: &mut impl Waiter) -> bool {
+    pub fn wait(
+        &self,
+        engine: &mut MutexGuard<'_, Engine>,
+        patience: Patience,
+        waiter: &mut impl Waiter,
+    ) -> bool {
         let caller = patience != Patience::Background;
         engine.background.enter(caller);
         let (mut tries, mut yielding) = (0, self.crowded || !caller);
@@ -89,7 +94,8 @@ impl Shared {
             }
             MutexGuard::bump(engine);
             tries += 1;
-            if tries >= TRIES_PER_LOOK[usize::from(yielding)] || patience == Patience::Within(Duration::ZERO) {
+            if tries >= TRIES_PER_LOOK[usize::from(yielding)] || patience == Patience::Within(Duration::ZERO)
+            {
                 tries = 0;
                 let now = Instant::now();
                 let clock = clock.get_or_insert(Clock { start: now, idle: None, tidied: now });
@@ -162,8 +168,15 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
     if requests.advance(core) || own != Progress::Stuck {
         return sleepers.ring();
     }
-    let Some((bell, mut nodes)) = sleepers.spare.pop().or_else(|| Some((Bell::new().ok()?, Vec::new()))) else { return };
-    waiter.run().into_iter().chain(requests.heads()).for_each(|run| run.awaits(core, |node| nodes.push(node)));
+    let Some((bell, mut nodes)) = sleepers.spare.pop().or_else(|| Some((Bell::new().ok()?, Vec::new())))
+    else {
+        return;
+    };
+    waiter
+        .run()
+        .into_iter()
+        .chain(requests.heads())
+        .for_each(|run| run.awaits(core, |node| nodes.push(node)));
     nodes.iter().for_each(|&node| sleepers.awaited[node] += 1);
     let mut watch = Watch::new(limit);
     let Core { transport, endpoint, local, .. } = core;
