@@ -11,7 +11,7 @@ use crate::roster::Roster;
 use crate::schedule::{Algorithm, FirmwareAlgorithm, allreduce_piece, gather_fan_in, piece};
 use crate::settings::Fault;
 
-/// How many unread entries the queue of F7 takes before its FPGA stops.
+/// An FPGA stops when the queue of F7 holds this many unread entries.
 pub const F7_SLOTS: usize = 16;
 
 /// Why a call is refused.
@@ -197,7 +197,7 @@ impl<'a> Inquiry<'a> {
                 format!("would hang on a receive of {messages} messages, having {buffers} buffers")
             })?;
             (receiver, leaked) = (to, if receiver == to { leaked } else { 0 } + (messages - 1) * times);
-            self.refuse(Fault::F7, leaked > F7_SLOTS, [to], "raise rx_buffer_size and max_segment_size", || {
+            self.refuse(Fault::F7, leaked >= F7_SLOTS, [to], "raise rx_buffer_size and max_segment_size", || {
                 format!("would hang: receives that span messages leave {leaked} entries in a queue of {F7_SLOTS}")
             })
         })
