@@ -38,7 +38,7 @@ pub fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
 }
 
 /// Converts f32 to f16: to the nearest, or with `TRUNCATE` by dropping the low bits, where
-/// magnitudes from 65536 become infinite.
+/// magnitudes from 65536 become infinite and so may a NaN.
 pub fn narrow<const TRUNCATE: bool>(out: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if let Some(cpu) = x86::Cpu::detect() {
@@ -47,7 +47,7 @@ pub fn narrow<const TRUNCATE: bool>(out: &mut [u8], from: &[u8]) {
     portable::map(out, from, portable::narrow::<TRUNCATE>);
 }
 
-/// Converts f16 to f32.
+/// Converts f16 to f32. A NaN keeps its bits.
 pub fn widen(out: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if let Some(cpu) = x86::Cpu::detect() {

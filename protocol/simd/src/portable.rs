@@ -33,7 +33,7 @@ pub fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([
 pub fn map<const FROM: usize, const TO: usize>(
     out: &mut [u8],
     from: &[u8],
-    op: impl Fn([u8; FROM]) -> [u8; TO],
+    mut op: impl FnMut([u8; FROM]) -> [u8; TO],
 ) {
     for (out, from) in out.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
         *out = op(*from);
@@ -47,11 +47,18 @@ pub fn add_f16<const TRUNCATE: bool>(left: [u8; 2], right: [u8; 2]) -> [u8; 2] {
 
 pub fn narrow<const TRUNCATE: bool>(float: [u8; 4]) -> [u8; 2] {
     let float = f32::from_le_bytes(float);
+    if TRUNCATE && float.is_nan() {
+        let bits = float.to_bits();
+        return ((bits >> 16 & 0xfc00 | bits >> 13 & 0x3ff) as u16).to_le_bytes();
+    }
     let nearest = f16::from_f32(float);
     let grew = TRUNCATE && float.abs() < OVERFLOW && nearest.to_f32().abs() > float.abs();
     (nearest.to_bits() - u16::from(grew)).to_le_bytes()
 }
 
 pub fn widen(half: [u8; 2]) -> [u8; 4] {
-    f16::from_le_bytes(half).to_f32().to_le_bytes()
+    let half = f16::from_le_bytes(half);
+    // The conversion would make a signalling NaN quiet.
+    let signalling = half.is_nan() && half.to_bits() & 0x200 == 0;
+    (half.to_f32().to_bits() ^ u32::from(signalling) << 22).to_le_bytes()
 }

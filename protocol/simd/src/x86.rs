@@ -66,20 +66,36 @@ fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
 
 #[target_feature(enable = "avx2,f16c")]
 fn narrow<const TRUNCATE: bool>(out: &mut [u8], from: &[u8]) {
+    let mut nans = _mm256_setzero_ps();
     portable::map(out, from, |floats| {
         // SAFETY: any 32 bytes are eight floats.
-        store_halves::<TRUNCATE>(unsafe { transmute::<[u8; 32], __m256>(floats) })
+        let floats = unsafe { transmute::<[u8; 32], __m256>(floats) };
+        nans = with_nans(nans, floats);
+        store_halves::<TRUNCATE>(floats)
     });
-    let whole = out.len() / 16 * 16;
-    portable::map(&mut out[whole..], &from[whole * 2..], portable::narrow::<TRUNCATE>);
+    let done = if TRUNCATE && _mm256_movemask_ps(nans) != 0 { 0 } else { out.len() / 16 * 16 };
+    portable::map(&mut out[done..], &from[done * 2..], portable::narrow::<TRUNCATE>);
 }
 
 #[target_feature(enable = "avx2,f16c")]
 fn widen(out: &mut [u8], from: &[u8]) {
-    // SAFETY: any eight floats are 32 bytes.
-    portable::map(out, from, |halves| unsafe { transmute::<__m256, [u8; 32]>(load_halves(halves)) });
-    let whole = from.len() / 16 * 16;
-    portable::map(&mut out[whole * 2..], &from[whole..], portable::widen);
+    let mut nans = _mm256_setzero_ps();
+    portable::map(out, from, |halves| {
+        let floats = load_halves(halves);
+        nans = with_nans(nans, floats);
+        // SAFETY: any eight floats are 32 bytes.
+        unsafe { transmute::<__m256, [u8; 32]>(floats) }
+    });
+    let done = if _mm256_movemask_ps(nans) != 0 { 0 } else { from.len() / 16 * 16 };
+    portable::map(&mut out[done * 2..], &from[done..], portable::widen);
+}
+
+/// Marks the lanes of `floats` that are NaN. The instructions make a NaN quiet, so a conversion that
+/// must keep its bits is done again without them.
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn with_nans(marks: __m256, floats: __m256) -> __m256 {
+    _mm256_or_ps(marks, _mm256_cmp_ps::<_CMP_UNORD_Q>(floats, floats))
 }
 
 #[inline]
