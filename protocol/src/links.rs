@@ -1,5 +1,7 @@
 //! What the state machine needs of a network: an ordered flow of messages to and from each node.
 
+use std::num::NonZeroU64;
+
 use crate::Node;
 use crate::header::{Header, HeaderError};
 
@@ -59,8 +61,9 @@ pub enum Taken {
 /// Facts about a payload that let a link save a copy. A link may ignore them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hint {
-    /// If this slice is also the one last sent, to any node, its bytes have not changed since.
-    pub repeat: bool,
+    /// Set if other nodes get the same bytes. Payloads at one address, of one length and with the
+    /// same number here are equal.
+    pub edition: Option<NonZeroU64>,
     /// The bytes stay as they are until the receiver has them or [`Links::flush`] returns true.
     pub stable: bool,
 }

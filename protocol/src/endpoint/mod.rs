@@ -34,7 +34,7 @@ pub struct Endpoint {
     pool: Pool,
     streams: Streams,
     next_address: u64,
-    next_owner: u64,
+    last_unique: u64,
 }
 
 #[derive(Debug)]
@@ -71,7 +71,7 @@ impl Endpoint {
             pool: Pool::default(),
             streams: Streams::default(),
             next_address: ADDRESSES.start,
-            next_owner: 0,
+            last_unique: 0,
         }
     }
 
@@ -93,11 +93,11 @@ impl Endpoint {
         })
     }
 
-    /// A number for one call, under which it sends.
+    /// A number above zero that has not been given out before.
     #[inline]
-    pub(crate) fn new_owner(&mut self) -> u64 {
-        self.next_owner += 1;
-        self.next_owner
+    pub(crate) fn unique(&mut self) -> u64 {
+        self.last_unique += 1;
+        self.last_unique
     }
 
     /// Sends or continues a message, unless another call is halfway through one to this node.

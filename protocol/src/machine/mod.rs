@@ -5,6 +5,8 @@ mod memory;
 mod outbound;
 mod stamp;
 
+use std::num::NonZeroU64;
+
 use memory::Memory;
 pub use memory::{Buffers, CustomReduction};
 
@@ -15,7 +17,7 @@ use crate::endpoint::Endpoint;
 use crate::failure::{Cause, Failure};
 use crate::group::Group;
 use crate::header::{Stamp, TAG_ANY};
-use crate::links::Links;
+use crate::links::{Hint, Links};
 use crate::schedule::{Action, After, Round, Schedule, Step};
 use crate::settings::Family;
 
@@ -73,7 +75,9 @@ struct Cursor {
 /// What the steps of a call share.
 #[derive(Debug, Default)]
 struct State {
+    /// Numbers that no other call, and no other round, has on this rank.
     owner: u64,
+    edition: u64,
     stamp: Stamp,
     /// Which of the group's sequences the call uses.
     channel: usize,
@@ -117,7 +121,7 @@ impl Machine {
     pub fn start(&mut self, call: &Call, group: &mut Group, endpoint: &mut Endpoint) {
         let state = &mut self.state;
         let collective = call.op.is_collective();
-        state.owner = endpoint.new_owner();
+        state.owner = endpoint.unique();
         state.channel = usize::from(collective && group.roster.family() == Family::Tuned);
         state.stamp = stamp::of(call, group.context | state.channel as u64, group.serial);
         group.serial = group.serial.wrapping_add(collective.into());
@@ -195,6 +199,7 @@ impl Machine {
                 moved = true;
             } else if schedule.fill(&ports.group.roster, self.next_round, &mut self.round) {
                 (self.next_round, self.first) = (self.next_round + 1, 0);
+                self.state.edition = ports.endpoint.unique();
                 self.cursors.clear();
                 self.cursors.resize(self.round.steps.len(), Cursor::default());
                 let scratch = self.round.scratch * call.types.wire.width();
@@ -305,9 +310,12 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
     fn work(&mut self, step: &Step, cursor: &mut Cursor) -> Result<Progress, Cause> {
         let len = step.len;
         match step.action {
-            Action::Send { to, from, hint } => return self.send(to, (from, len), hint, None, cursor),
+            Action::Send { to, from, stable, shared } => {
+                let hint = Hint { stable, edition: NonZeroU64::new(self.state.edition).filter(|_| shared) };
+                return self.send(to, (from, len), hint, None, cursor);
+            }
             Action::Put { to, from } => {
-                return self.send(to, (from, len), Default::default(), Some(self.call.stream_id), cursor);
+                return self.send(to, (from, len), Hint::default(), Some(self.call.stream_id), cursor);
             }
             Action::Offer { to, count } => return self.offer(to, count, len),
             Action::Write { to, from, offset } => return self.write(to, (from, len), offset, cursor),

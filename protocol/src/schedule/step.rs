@@ -3,7 +3,6 @@
 use std::fmt;
 
 use crate::Rank;
-use crate::links::Hint;
 
 /// One of a call's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,8 +69,10 @@ impl Landing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Action {
-    /// Sends one eager transfer, which is cut into messages (E3).
-    Send { to: Rank, from: Place, hint: Hint },
+    /// Sends one eager transfer, which is cut into messages (E3). It is `stable` if the call does
+    /// not overwrite the elements before the receiver has them, and `shared` if the round sends
+    /// them, unchanged, to other ranks too.
+    Send { to: Rank, from: Place, stable: bool, shared: bool },
     /// Sends one eager transfer to the call's stream (C2).
     Put { to: Rank, from: Place },
     /// Receives eager messages (M3).
@@ -188,18 +189,13 @@ impl Round {
 
     #[inline]
     pub(super) fn send(&mut self, to: Rank, from: Place, len: usize) -> After {
-        self.send_with(to, from, len, Hint::default())
+        self.push(Action::Send { to, from, stable: false, shared: false }, len)
     }
 
     /// Sends elements that the call does not overwrite before the receiver has them.
     #[inline]
     pub(super) fn lend(&mut self, to: Rank, from: Place, len: usize) -> After {
-        self.send_with(to, from, len, Hint { repeat: false, stable: true })
-    }
-
-    #[inline]
-    pub(super) fn send_with(&mut self, to: Rank, from: Place, len: usize, hint: Hint) -> After {
-        self.push(Action::Send { to, from, hint }, len)
+        self.push(Action::Send { to, from, stable: true, shared: false }, len)
     }
 
     /// Sends the same elements to each of `ranks`, all once the awaited step is over.
@@ -212,11 +208,11 @@ impl Round {
         stable: bool,
     ) {
         let after = self.next_after;
-        for (index, to) in ranks.into_iter().enumerate() {
+        for to in ranks {
             if after != After::Fence {
                 self.next_after = after;
             }
-            self.send_with(to, from, len, Hint { repeat: index > 0, stable });
+            self.push(Action::Send { to, from, stable, shared: true }, len);
         }
     }
 

@@ -7,9 +7,8 @@
 use super::stage;
 use crate::Rank;
 use crate::call::Op;
-use crate::links::Hint;
 use crate::roster::Sites;
-use crate::schedule::{After, Landing, Place, Role, Round};
+use crate::schedule::{Action, After, Landing, Place, Role, Round};
 
 /// Each round moves one chunk. Sends are buffered, so the levels work on different chunks at once.
 #[inline]
@@ -67,7 +66,8 @@ impl<'a> Tree<'a> {
         });
         if let Some(parent) = self.parent() {
             // The next chunk reuses the scratch buffer; nothing else changes before the parent has it.
-            round.after(last).multicast([parent], partial, len, partial != Place::scratch(0));
+            let stable = partial != Place::scratch(0);
+ round.after(last).push(Action::Send { to: parent, from: partial, stable, shared: false }, len);
         }
         partial
     }
@@ -79,9 +79,7 @@ impl<'a> Tree<'a> {
             round.recv(parent, Landing::store(place), len);
             round.fence();
         }
-        let mut repeat = false;
-        self.children(true, |to| {
-            round.send_with(to, place, len, Hint { repeat, stable: true });
+        self.children(true, |to| round.multicast([to], place, len, true));
             repeat = true;
         });
     }
