@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use accl_protocol::call::Call;
+use accl_protocol::element::Element;
 use accl_protocol::faults;
 use accl_protocol::machine::{Buffers, Progress};
 use accl_protocol::roster::Roster;
@@ -14,7 +15,7 @@ use accl_protocol::{Node, Rank};
 
 use crate::cluster::Cluster;
 use crate::engine::{Core, Engine, Patience, Run, Shared, Task, Waiter};
-use crate::{Error, ErrorKind, Input, Operation, Output, Request, Result, Stream};
+use crate::{Error, ErrorKind, Input, Operation, Output, Request, Result, SharedBuffer, Stream};
 
 /// A set of ranks that make calls together, as one of them holds it.
 ///
@@ -156,6 +157,14 @@ impl Communicator {
             exposed.map_err(|refusal| Error::refused(*refusal).within(&context))?;
         }
         Ok(Self::new(self.0.session.clone(), core, roster, rank))
+    }
+
+    /// A buffer of `len` zeros that the ranks on this host read in place, which saves a copy.
+    ///
+    /// It needs no other rank, and works with any communicator and transport.
+    pub fn shared_buffer<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        SharedBuffer::new(&self.shared().arena, len)
+            .map_err(|error| error.within(format_args!("rank {}", self.rank())))
     }
 
     /// This rank's stream `id`. Streams belong to the rank, not to one communicator.

@@ -38,6 +38,7 @@ pub mod op;
 mod operand;
 mod operation;
 mod request;
+mod shared_buffer;
 mod startup;
 mod stream;
 
@@ -54,5 +55,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use operand::{Input, Output, Source, Streamed, Target, Untyped};
 pub use operation::Operation;
 pub use request::{Failed, Finished, Request};
+pub use shared_buffer::SharedBuffer;
 pub use startup::{Listener, init, join, listen};
 pub use stream::Stream;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use accl_protocol::element::{DType, Element};
 
+use crate::SharedBuffer;
+
 /// Something that a call can read.
 ///
 /// It must give the same answers for as long as the call runs.
@@ -190,7 +192,7 @@ macro_rules! slices {
     )*};
 }
 
-slices!([] [T], [const N: usize] [T; N], [] Vec<T>);
+slices!([] [T], [const N: usize] [T; N], [] Vec<T>, [] SharedBuffer<T>);
 
 macro_rules! input_pointers {
     ($($pointer:ty),*) => {$(

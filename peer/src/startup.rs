@@ -1,7 +1,6 @@
 //! From a cluster to a world communicator.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use accl_protocol::call::Call;
@@ -35,7 +34,9 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
     cluster.check_rank(rank)?;
     let network = network(cluster, rank);
     let listening = match cluster.transport {
-        TransportKind::Tcp | TransportKind::Auto => accl_transports::tcp::listen(&network),
+        TransportKind::Auto => accl_transports::auto::listen(&network),
+        TransportKind::Shm => accl_transports::shm::listen(&network),
+        TransportKind::Tcp => accl_transports::tcp::listen(&network),
         other => return Err(Error::new(ErrorKind::Config, format!("this build has no transport `{other}`"))),
     };
     Ok(Listener { cluster: cluster.clone(), rank, listening: listening? })
@@ -84,13 +85,12 @@ impl Cluster {
     }
 
     fn seated(&self, crowded: impl Fn(Node) -> bool) -> Roster {
-        let host = |node: Node| Some(self.ranks[node].address.ip()).filter(|ip| !IpAddr::is_loopback(ip));
         let mut hosts = std::collections::HashMap::new();
         let seats = self.ranks.iter().enumerate().map(|(node, entry)| Seat {
             node,
             kind: entry.kind,
             max_segment_size: entry.max_segment_size,
-            host: *hosts.entry(host(node)).or_insert(node),
+            host: *hosts.entry(accl_transports::host(entry.address)).or_insert(node),
             crowded: crowded(node),
         });
         use TransportKind::*;

@@ -3,16 +3,19 @@
 //! A transport starts in two steps, so that a program can place its own barriers between them:
 //! its module's `listen` claims the rank's address, and [`Listening::connect`] reaches the others.
 
+pub mod auto;
 mod greeting;
 mod inbox;
 mod packets;
 mod route;
+pub mod shm;
 mod sys;
 pub mod tcp;
 mod watch;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use accl_protocol::Node;
@@ -38,6 +41,11 @@ pub trait Transport: Links + Send {
     /// Whether data is lost unless [`progress`](Self::progress) also runs between calls.
     fn lossy(&self) -> bool {
         false
+    }
+
+    /// The memory that the ranks on this host can read in place, if the transport has any.
+    fn arena(&self) -> Option<Arc<shm::Arena>> {
+        None
     }
 
     /// Ends every link without losing what was flushed, after [`Network::linger`] if there is an FPGA.
@@ -67,6 +75,18 @@ pub struct Network {
     pub max_fpga_payload: usize,
     /// The most bits a second sent to one FPGA over a link that has no flow control.
     pub pacing_rate: u64,
+}
+
+impl Network {
+    /// Whether `node` is on this rank's host.
+    fn is_neighbour(&self, node: Node) -> bool {
+        host(self.members[node].address) == host(self.members[self.local].address)
+    }
+}
+
+/// What the addresses of ranks on one host have in common: their IP address, or being loopback.
+pub fn host(address: SocketAddr) -> Option<IpAddr> {
+    Some(address.ip()).filter(|ip| !ip.is_loopback())
 }
 
 /// One rank's place on the network.

@@ -20,6 +20,7 @@ use accl_protocol::group::Group;
 use accl_protocol::machine::Machine;
 use accl_protocol::roster::Roster;
 use accl_transports::Transport;
+use accl_transports::shm::Arena;
 use parking_lot::{Condvar, Mutex};
 
 use crate::cluster::Cluster;
@@ -39,6 +40,7 @@ pub(crate) struct Shared {
     standby: Condvar,
     pub cluster: Cluster,
     pub local: Node,
+    pub arena: Arc<Arena>,
     /// Whether this machine has more ranks than cores, so that a wait must give way at once.
     crowded: bool,
 }
@@ -87,6 +89,7 @@ impl Shared {
         crowded: bool,
     ) -> Result<Arc<Self>> {
         let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
+        let arena = transport.arena().map_or_else(Arena::new, Ok)?;
         let core = Core {
             transport,
             endpoint: Endpoint::new(local, cluster.ranks.iter().map(|rank| rank.kind)),
@@ -106,8 +109,14 @@ impl Shared {
             sleepers: Sleepers::new(nodes)?,
             background: Background::default(),
         };
-        let shared =
-            Arc::new(Self { engine: Mutex::new(engine), standby: Condvar::new(), cluster, local, crowded });
+        let shared = Arc::new(Self {
+            engine: Mutex::new(engine),
+            standby: Condvar::new(),
+            cluster,
+            local,
+            arena,
+            crowded,
+        });
         if lossy {
             shared.rouse(&mut shared.engine.lock())?;
         }

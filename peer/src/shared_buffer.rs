@@ -1,0 +1,50 @@
+//! Buffers from the library.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use accl_protocol::element::Element;
+use accl_transports::shm::{Arena, ArenaBytes};
+
+use crate::Result;
+
+/// A slice that the ranks on this host read in place, so that a call sends it without a copy.
+///
+/// [`Communicator::shared_buffer`](crate::Communicator::shared_buffer) makes one. It is used like
+/// any other slice, whole or in part, and ranks may mix the two kinds in one call. Other ranks never
+/// write to it, and read it only during this rank's calls, so a send from it ends only when the
+/// receiver has taken the data.
+pub struct SharedBuffer<T> {
+    bytes: ArenaBytes,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> SharedBuffer<T> {
+    pub(crate) fn new(arena: &Arc<Arena>, len: usize) -> Result<Self> {
+        Ok(Self { bytes: arena.allocate(len.saturating_mul(size_of::<T>()))?, element: PhantomData })
+    }
+}
+
+impl<T: Element> Deref for SharedBuffer<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.bytes)
+    }
+}
+
+impl<T: Element> DerefMut for SharedBuffer<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.bytes)
+    }
+}
+
+impl<T: Element + fmt::Debug> fmt::Debug for SharedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self[..].fmt(f)
+    }
+}
