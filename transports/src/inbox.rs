@@ -10,15 +10,34 @@ pub(crate) struct Inbox {
     bytes: Vec<u8>,
     start: usize,
     end: usize,
+    /// Where the next byte goes. Bytes from `end` to here are withheld from the caller.
+    tail: usize,
     /// Bytes of the current payload that were not consumed, whether they have arrived or not.
     left: usize,
+    /// Whether payloads are padded to whole words, and the padding after the current one.
+    padded: bool,
+    padding: usize,
     ending: Option<LinkError>,
 }
 
 impl Inbox {
     /// An inbox that holds `capacity` bytes before it has to grow.
     pub fn new(capacity: usize) -> Self {
-        Self { bytes: vec![0; capacity + WORD], start: 0, end: 0, left: 0, ending: None }
+        Self {
+            bytes: vec![0; capacity + WORD],
+            start: 0,
+            end: 0,
+            tail: 0,
+            left: 0,
+            padded: false,
+            padding: 0,
+            ending: None,
+        }
+    }
+
+    /// An inbox for messages that are padded to whole words. Padding must come with its payload's last byte.
+    pub fn padded(capacity: usize) -> Self {
+        Self { padded: true, ..Self::new(capacity) }
     }
 
     /// Takes the next header, if all of it is here.
@@ -31,6 +50,7 @@ impl Inbox {
         let header = Header::decode(word)?;
         self.start += WORD;
         self.left = header.payload_len();
+        self.padding = if self.padded { self.left.wrapping_neg() % WORD } else { 0 };
         Ok(Some(header))
     }
 
@@ -49,6 +69,9 @@ impl Inbox {
         assert!(len <= self.len().min(self.left), "consumed more than the payload that was offered");
         self.start += len;
         self.left -= len;
+        if self.left == 0 {
+            self.start += std::mem::take(&mut self.padding);
+        }
     }
 
     /// Moves what is here of the current payload to `into`.
@@ -79,7 +102,13 @@ impl Inbox {
         self.len() >= if self.left > 0 { 1 } else { WORD }
     }
 
-    /// Bytes held.
+    /// Bytes held, with those that are withheld.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.tail - self.start
+    }
+
+    /// Bytes that the caller may take.
     #[inline]
     pub fn len(&self) -> usize {
         self.end - self.start
@@ -94,16 +123,30 @@ impl Inbox {
     /// Room for `len` more bytes. [`filled`](Self::filled) says how many were written.
     #[inline]
     pub fn spare(&mut self, len: usize) -> &mut [u8] {
-        if self.len() < WORD || self.end + len > self.bytes.len() {
+        if self.held() < WORD || self.tail + len > self.bytes.len() {
             self.rewind(len);
         }
-        &mut self.bytes[self.end..][..len]
+        &mut self.bytes[self.tail..][..len]
+    }
+
+    /// The first `len` bytes that were written to [`spare`](Self::spare) and are not yet added.
+    #[inline]
+    pub fn unfilled(&self, len: usize) -> &[u8] {
+        &self.bytes[self.tail..][..len]
     }
 
     /// Adds the first `len` bytes of [`spare`](Self::spare).
     #[inline]
     pub fn filled(&mut self, len: usize) {
-        self.end += len;
+        self.withhold(len);
+        self.end = self.tail;
+    }
+
+    /// Adds the first `len` bytes of [`spare`](Self::spare), but keeps them from the caller until the
+    /// next [`filled`](Self::filled).
+    #[inline]
+    pub fn withhold(&mut self, len: usize) {
+        self.tail += len;
     }
 
     /// Adds `bytes`.
@@ -127,7 +170,7 @@ impl Inbox {
     /// Forgets the bytes held, when nobody will ask for them.
     pub fn discard(&mut self) {
         self.start = self.end;
-        self.left = 0;
+        (self.left, self.padding) = (0, 0);
     }
 
     fn unless_ended<T>(&self, nothing: T) -> Result<T, LinkError> {
@@ -136,7 +179,7 @@ impl Inbox {
 
     /// Moves the bytes held to the first cache line, with room for `more` behind them.
     fn rewind(&mut self, more: usize) {
-        let held = self.len();
+        let held = self.held();
         // Leaving as much free as was moved keeps the cost of moving in proportion to the traffic.
         let needed = WORD + more + if held < WORD { held } else { 2 * held };
         if needed > self.bytes.len() {
@@ -144,8 +187,8 @@ impl Inbox {
         }
         let origin = self.bytes.as_ptr().addr().wrapping_neg() % WORD;
         if held > 0 {
-            self.bytes.copy_within(self.start..self.end, origin);
+            self.bytes.copy_within(self.start..self.tail, origin);
         }
-        (self.start, self.end) = (origin, origin + held);
+        (self.start, self.end, self.tail) = (origin, origin + self.len(), origin + held);
     }
 }

@@ -11,6 +11,7 @@ mod route;
 pub mod shm;
 mod sys;
 pub mod tcp;
+pub mod udp;
 mod watch;
 
 use std::io;

@@ -14,6 +14,31 @@ pub(crate) const MIN_PACKET: usize = 2 * WORD;
 /// Bytes that may wait to be sent to one FPGA.
 const CAPACITY: usize = 128 << 10;
 
+/// The sending side of a link that cuts messages into a buffer of bounded size.
+pub(crate) trait Sender {
+    /// Cuts as much of a message as the buffer has room for.
+    fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError>;
+
+    /// Sends what it can of the buffer. True if that was all.
+    fn flush(&mut self) -> Result<bool, LinkError>;
+
+    /// Takes a message, and flushes whenever the buffer is full.
+    #[inline]
+    fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
+        let mut so_far = Taken::Nothing;
+        loop {
+            match self.take(header, payload)? {
+                Taken::All => return Ok(Taken::All),
+                Taken::Part => so_far = Taken::Part,
+                Taken::Nothing => {}
+            }
+            if !self.flush()? {
+                return Ok(so_far);
+            }
+        }
+    }
+}
+
 /// Packets that wait to be sent, end to end in one buffer.
 pub(crate) struct Packets {
     bytes: Vec<u8>,
@@ -43,7 +68,7 @@ impl Packets {
             ));
         }
         let mut taken = Taken::Nothing;
-        while self.has_room() {
+        while self.bytes.len() + self.packet <= CAPACITY {
             let start = self.bytes.len();
             if self.cut == 0 {
                 self.bytes.extend_from_slice(&Header { stamp: Stamp::default(), ..*header }.encode());
@@ -62,11 +87,6 @@ impl Packets {
             taken = Taken::Part;
         }
         Ok(taken)
-    }
-
-    /// Whether one more packet fits.
-    pub fn has_room(&self) -> bool {
-        self.bytes.len() + self.packet <= CAPACITY
     }
 
     /// Whether everything was sent.

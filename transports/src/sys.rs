@@ -3,9 +3,12 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::c_int;
+use socket2::{MsgHdr, SockAddr, SockRef};
+use zerocopy::IntoBytes;
 
 /// The most records that one [`send_records`] hands over.
 const RECORDS: usize = 64;
@@ -20,6 +23,19 @@ pub(crate) struct TcpInfo {
     pub window: usize,
 }
 
+/// What one read of a UDP socket gave: datagrams from one source, end to end.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    /// Their total size.
+    pub len: usize,
+    /// The size of each but the last. Never zero.
+    pub segment: usize,
+    /// Who sent them, if it was over IPv4.
+    pub source: Option<SocketAddr>,
+    /// How many datagrams the socket had dropped when these came (`SO_RXQ_OVFL`).
+    pub drops: u32,
+}
+
 /// Reads `TCP_INFO`.
 pub(crate) fn tcp_info(socket: impl AsFd) -> io::Result<TcpInfo> {
     // Offsets in `struct tcp_info` of linux/tcp.h, and states from net/tcp_states.h.
@@ -27,13 +43,7 @@ pub(crate) fn tcp_info(socket: impl AsFd) -> io::Result<TcpInfo> {
     const SND_WND: usize = 228;
     const CLOSE: u8 = 7;
     let mut info = [0u8; SND_WND + 4];
-    let mut len = info.len() as libc::socklen_t;
-    let fd = socket.as_fd().as_raw_fd();
-    // SAFETY: the kernel writes at most `len` bytes, which is the size of `info`.
-    check(unsafe {
-        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len)
-    })?;
-    if (len as usize) < info.len() {
+    if option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info)? < info.len() {
         return Err(io::Error::other(
             "this kernel does not report a TCP peer's window; Linux 5.4 or later does",
         ));
@@ -82,6 +92,80 @@ pub(crate) fn send_records<'a>(
     // SAFETY: `sent` is at most `count`.
     let bytes = messages[..sent].iter().map(|message| unsafe { message.assume_init_ref() }.msg_len as usize);
     Ok((sent, bytes.sum()))
+}
+
+/// Sends `bytes` as datagrams of `segment` bytes, the last perhaps shorter, in one system call.
+pub(crate) fn send_datagrams(
+    socket: impl AsFd,
+    to: Option<&SockAddr>,
+    bytes: &[u8],
+    segment: usize,
+) -> io::Result<()> {
+    #[repr(C)]
+    struct Control(libc::cmsghdr, [u16; 4]);
+    // SAFETY: zeros are a valid `cmsghdr`.
+    let mut control = Control(unsafe { std::mem::zeroed() }, [segment as u16, 0, 0, 0]);
+    control.0.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<u16>()) as _;
+    (control.0.cmsg_level, control.0.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
+    // SAFETY: `Control` is integers with no padding between or after them, and outlives the slice.
+    let control = unsafe { std::slice::from_raw_parts((&raw const control).cast(), size_of::<Control>()) };
+    let slices = [io::IoSlice::new(bytes)];
+    let mut message = MsgHdr::new().with_buffers(&slices);
+    if let Some(to) = to {
+        message = message.with_addr(to);
+    }
+    if bytes.len() > segment {
+        message = message.with_control(control);
+    }
+    SockRef::from(&socket).sendmsg(&message, 0).map(drop)
+}
+
+/// Reads one datagram, or several that the kernel has joined (`UDP_GRO`).
+pub(crate) fn receive_datagrams(socket: impl AsFd, into: &mut [u8]) -> io::Result<Arrival> {
+    // SAFETY: zeros are a valid `sockaddr_in` and a valid `msghdr`.
+    let (mut name, mut message): (libc::sockaddr_in, libc::msghdr) = unsafe { std::mem::zeroed() };
+    let mut slice = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    let mut control = [0u64; 8];
+    (message.msg_name, message.msg_namelen) = ((&raw mut name).cast(), size_of_val(&name) as _);
+    (message.msg_iov, message.msg_iovlen) = (&raw mut slice, 1);
+    (message.msg_control, message.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(&control) as _);
+    // SAFETY: each pointer in `message` is to live memory of the length given beside it.
+    let len = check(unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut message, 0) } as c_int)? as usize;
+    let source = (Ipv4Addr::from(u32::from_be(name.sin_addr.s_addr)), u16::from_be(name.sin_port));
+    let source = (c_int::from(name.sin_family) == libc::AF_INET).then_some(source.into());
+    let mut arrival = Arrival { len, segment: len.max(1), source, drops: 0 };
+    // SAFETY: the kernel has filled `control` with well-formed entries, and the two that are read hold an int.
+    unsafe {
+        let mut entry = libc::CMSG_FIRSTHDR(&message);
+        while !entry.is_null() {
+            let value = libc::CMSG_DATA(entry).cast::<u32>();
+            match ((*entry).cmsg_level, (*entry).cmsg_type) {
+                (libc::SOL_UDP, libc::UDP_GRO) => arrival.segment = value.read_unaligned().max(1) as usize,
+                (libc::SOL_SOCKET, libc::SO_RXQ_OVFL) => arrival.drops = value.read_unaligned(),
+                _ => {}
+            }
+            entry = libc::CMSG_NXTHDR(&message, entry);
+        }
+    }
+    Ok(arrival)
+}
+
+/// How many datagrams the socket has dropped so far (`SO_MEMINFO`).
+pub(crate) fn drops(socket: impl AsFd) -> io::Result<u32> {
+    const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+    let mut counters = [0u32; DROPS + 1];
+    option(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, counters.as_mut_bytes())?;
+    Ok(counters[DROPS])
+}
+
+/// Reads a socket option, and returns its length.
+fn option(socket: impl AsFd, level: c_int, name: c_int, value: &mut [u8]) -> io::Result<usize> {
+    let mut len = value.len() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes, which is the size of `value`.
+    check(unsafe {
+        libc::getsockopt(socket.as_fd().as_raw_fd(), level, name, value.as_mut_ptr().cast(), &mut len)
+    })?;
+    Ok(len as usize)
 }
 
 fn check(result: c_int) -> io::Result<c_int> {

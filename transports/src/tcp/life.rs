@@ -11,6 +11,7 @@ use super::dial::Dial;
 use super::door::Identity;
 use super::{Link, Tcp};
 use crate::greeting::Greeting;
+use crate::packets::Sender;
 use crate::route::patience;
 use crate::{Listening, StartError, Transport, Watch, sys};
 

@@ -17,6 +17,7 @@ use self::cpu::CpuLink;
 use self::door::Door;
 use self::fpga::FpgaLink;
 use self::reader::Reader;
+use crate::packets::Sender;
 use crate::route::no_link;
 use crate::{Listening, Network, StartError, Transport, Watch};
 

@@ -9,7 +9,7 @@ use accl_protocol::header::Header;
 use accl_protocol::links::{LinkError, Taken};
 use rustix::net::sockopt;
 
-use crate::packets::{MIN_PACKET, Packets};
+use crate::packets::{MIN_PACKET, Packets, Sender};
 use crate::route::{link_error, patience};
 use crate::{Watch, sys};
 
@@ -50,31 +50,6 @@ impl Segments {
             probing: false,
             failure: None,
         })
-    }
-
-    pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
-        if !self.packets.has_room() {
-            self.flush()?;
-        }
-        let mut taken = self.packets.take(header, payload)?;
-        while taken == Taken::Part && self.flush()? {
-            taken = self.packets.take(header, payload)?;
-        }
-        Ok(taken)
-    }
-
-    pub fn flush(&mut self) -> Result<bool, LinkError> {
-        while self.failure.is_none() && !self.packets.is_empty() {
-            match self.push() {
-                Ok(()) => self.stalled = None,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.stalled.get_or_insert_with(Instant::now);
-                    return Ok(false);
-                }
-                Err(error) => self.failure = Some(link_error(error)),
-            }
-        }
-        self.failure.clone().map_or(Ok(true), Err)
     }
 
     pub fn watch(&self, watch: &mut Watch) {
@@ -118,5 +93,25 @@ impl Segments {
             self.probing = probing;
         }
         if self.room < needed { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(()) }
+    }
+}
+
+impl Sender for Segments {
+    fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
+        self.packets.take(header, payload)
+    }
+
+    fn flush(&mut self) -> Result<bool, LinkError> {
+        while self.failure.is_none() && !self.packets.is_empty() {
+            match self.push() {
+                Ok(()) => self.stalled = None,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.stalled.get_or_insert_with(Instant::now);
+                    return Ok(false);
+                }
+                Err(error) => self.failure = Some(link_error(error)),
+            }
+        }
+        self.failure.clone().map_or(Ok(true), Err)
     }
 }

@@ -14,6 +14,7 @@ use crate::rig::{Caller, Listen, cluster, message, refusal, run};
 macro_rules! on_each_transport {
     ($($test:ident),* $(,)?) => {
         mod tcp { $(#[test] fn $test() { super::$test(accl_transports::tcp::listen) })* }
+        mod udp { $(#[test] fn $test() { super::$test(accl_transports::udp::listen) })* }
     };
 }
 

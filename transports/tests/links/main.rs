@@ -5,3 +5,5 @@ mod rig;
 mod tcp_fpga;
 mod tcp_start;
 mod traces;
+mod udp_cpu;
+mod udp_fpga;

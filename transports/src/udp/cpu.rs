@@ -1,0 +1,332 @@
+//! The link to another CPU rank: numbered datagrams, sent against credit (D8 to D11).
+
+use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
+
+use accl_protocol::header::{Header, WORD};
+use accl_protocol::links::{LinkError, Taken};
+use zerocopy::{IntoBytes, TryFromBytes};
+
+use super::datagram::{Batch, PREFIX, Prefix, Purpose, cost};
+use super::port::{Port, READ};
+use crate::greeting::Greeting;
+use crate::inbox::Inbox;
+use crate::packets::{MAX_PACKET, Sender};
+use crate::route::link_error;
+use crate::{Watch, sys};
+
+/// Socket memory that is kept for datagrams other than data.
+const RESERVE: u64 = 16 * cost(PREFIX);
+
+/// The most credit that a peer holds, which is at most half as many bytes.
+const MAX_WINDOW: u64 = 2 << 20;
+
+/// The least credit that keeps a link moving, given that it is returned by quarters.
+const MIN_WINDOW: u64 = 2 * cost(MAX_PACKET);
+
+/// No credit is returned while the caller leaves this many bytes untaken.
+const BACKLOG: usize = 256 << 10;
+
+/// The silence after which a waiting rank asks for a status. It doubles while no answer comes.
+const PROBE_AFTER: Duration = Duration::from_millis(250);
+
+/// The most reads in one call: more than a window holds.
+const READS: usize = (MAX_WINDOW / cost(0)) as usize + 64;
+
+pub(super) struct CpuLink {
+    pub inbox: Inbox,
+    /// The peer's greeting, once it has come.
+    pub greeting: Option<Greeting>,
+    /// Whether anything has come, which shows that the peer is bound.
+    pub heard: bool,
+    own_greeting: [u8; WORD],
+    port: Port,
+    scratch: Vec<u8>,
+    batch: Batch,
+    outgoing: Flow,
+    incoming: Flow,
+    /// Credit that fits this rank's socket.
+    window: u64,
+    held_by: Option<Obstacle>,
+    /// Whether the peer's host has reported its port closed.
+    gone: bool,
+    probe_at: Option<Instant>,
+    probe_after: Duration,
+}
+
+/// One direction's accounts, from the start of the link.
+#[derive(Default)]
+struct Flow {
+    datagrams: u32,
+    spent: u64,
+    credit: u64,
+}
+
+#[derive(PartialEq)]
+enum Obstacle {
+    Credit,
+    Socket,
+}
+
+impl CpuLink {
+    /// A link over `port`, whose route's datagrams hold `room` bytes.
+    pub fn new(port: Port, room: usize, own_greeting: [u8; WORD]) -> io::Result<Self> {
+        let buffer = port.socket.recv_buffer_size()? as u64;
+        // Linux may go on charging a quarter of the buffer for datagrams that were read.
+        let window = (buffer * 3 / 4).saturating_sub(RESERVE).min(MAX_WINDOW);
+        if window < MIN_WINDOW {
+            return Err(io::Error::other(format!(
+                "a socket gets only {buffer} bytes; raise net.core.rmem_max"
+            )));
+        }
+        Ok(Self {
+            inbox: Inbox::new(2 * READ),
+            greeting: None,
+            heard: false,
+            own_greeting,
+            port,
+            scratch: vec![0; READ],
+            batch: Batch::new(room.clamp(PREFIX + WORD, MAX_PACKET)),
+            outgoing: Flow::default(),
+            incoming: Flow::default(),
+            window,
+            held_by: None,
+            gone: false,
+            probe_at: None,
+            probe_after: PROBE_AFTER,
+        })
+    }
+
+    /// Reads until there is something for the caller, or the socket is empty.
+    #[inline]
+    pub fn fill(&mut self) -> &mut Inbox {
+        if !self.inbox.ready() {
+            let _ = (0..READS).any(|_| !self.receive() || self.inbox.ready());
+            self.return_credit();
+        }
+        &mut self.inbox
+    }
+
+    /// Moves what the socket holds to the inbox, and answers the peer.
+    pub fn drain(&mut self) {
+        let _ = (0..READS).any(|_| !self.receive());
+        self.return_credit();
+    }
+
+    /// Sends a datagram that holds no data. The loss of one is made good by a later one.
+    pub fn tell(&mut self, purpose: Purpose) {
+        let mut datagram = [0; PREFIX + WORD];
+        self.incoming.credit = self.grant();
+        let prefix = Prefix::new(purpose, self.outgoing.datagrams, self.incoming.credit);
+        datagram[..PREFIX].copy_from_slice(prefix.as_bytes());
+        datagram[PREFIX..].copy_from_slice(&self.own_greeting);
+        let len = if matches!(purpose, Purpose::Hello | Purpose::Welcome) { PREFIX + WORD } else { PREFIX };
+        if let Err(error) = self.port.send(None, &datagram[..len], len) {
+            self.gone |= self.heard && error.kind() == ErrorKind::ConnectionRefused;
+        }
+    }
+
+    pub fn watch(&mut self, reading: bool, watch: &mut Watch) {
+        if self.inbox.ending().is_none() && (reading || self.held_by == Some(Obstacle::Credit)) {
+            watch.at_most(self.probe());
+        }
+        let ended = self.inbox.ending().is_some();
+        let unblocked = match self.held_by {
+            Some(Obstacle::Credit) => ended || self.affordable() > 0,
+            Some(Obstacle::Socket) => {
+                watch.writable(&self.port.socket);
+                ended
+            }
+            None => false,
+        };
+        if unblocked || (reading && self.inbox.ready()) || (self.gone && !ended) {
+            watch.at_most(Duration::ZERO);
+        }
+        if !ended {
+            watch.readable(&self.port.socket);
+        }
+    }
+
+    /// Asks a silent peer for its status, which shows a lost last datagram, lost credit or a process
+    /// that has ended. Returns the time until the next probe.
+    fn probe(&mut self) -> Duration {
+        let now = Instant::now();
+        if self.probe_at.is_some_and(|at| at <= now) {
+            // Draining first lets the peer take any datagram but data as a sign that this socket has room.
+            self.drain();
+            self.tell(Purpose::Probe);
+            self.probe_after = self.probe_after.saturating_mul(2);
+            self.probe_at = None;
+        }
+        *self.probe_at.get_or_insert(now + self.probe_after) - now
+    }
+
+    /// Reads once. False if nothing more can be read now.
+    fn receive(&mut self) -> bool {
+        if self.inbox.ending().is_some() {
+            return false;
+        }
+        match sys::receive_datagrams(&*self.port.socket, &mut self.scratch) {
+            Ok(arrival) => {
+                let scratch = std::mem::take(&mut self.scratch);
+                let mut datagrams = scratch[..arrival.len].chunks(arrival.segment);
+                if let Err(cause) = datagrams.try_for_each(|datagram| self.admit(datagram)) {
+                    self.inbox.end(cause);
+                }
+                self.scratch = scratch;
+                return true;
+            }
+            // The kernel reports this ahead of datagrams that came before it.
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                self.gone |= self.heard;
+                return true;
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock && self.gone => {
+                self.inbox.end(LinkError::Closed)
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock || !self.heard => {}
+            Err(error) => self.inbox.end(link_error(error)),
+        }
+        false
+    }
+
+    fn admit(&mut self, datagram: &[u8]) -> Result<(), LinkError> {
+        let malformed =
+            |what: &str| LinkError::Malformed(format!("a datagram of {} bytes {what}", datagram.len()));
+        let (prefix, body) =
+            Prefix::try_ref_from_prefix(datagram).map_err(|_| malformed("is not a CPU rank's"))?;
+        self.heard = true;
+        self.probe_at = None;
+        let (number, due) = (prefix.number.get(), self.incoming.datagrams);
+        let ahead = number.wrapping_sub(due).cast_signed();
+        if ahead > 0 {
+            return Err(LinkError::Lost(format!("datagram {due} is missing")));
+        }
+        self.outgoing.credit = self.outgoing.credit.max(prefix.credit.get());
+        match prefix.purpose {
+            Purpose::Data if ahead < 0 => {
+                return Err(LinkError::Lost(format!("datagram {number} came twice")));
+            }
+            Purpose::Data => {
+                self.incoming.datagrams = due.wrapping_add(1);
+                self.incoming.spent += cost(datagram.len());
+                if self.incoming.spent > self.incoming.credit {
+                    return Err(malformed("was sent without credit"));
+                }
+                self.inbox.push(body);
+                return Ok(());
+            }
+            Purpose::Hello | Purpose::Welcome => {
+                self.greeting = Some(Greeting::decode(body).ok_or_else(|| malformed("holds no greeting"))?);
+                if prefix.purpose == Purpose::Hello {
+                    self.tell(Purpose::Welcome);
+                }
+            }
+            Purpose::Probe => self.tell(Purpose::Status),
+            Purpose::Status => {}
+            Purpose::Goodbye => return Err(LinkError::Closed),
+        }
+        self.probe_after = PROBE_AFTER;
+        Ok(())
+    }
+
+    /// The credit that the peer may have now.
+    fn grant(&self) -> u64 {
+        if self.inbox.len() < BACKLOG { self.incoming.spent + self.window } else { self.incoming.credit }
+    }
+
+    #[inline]
+    fn return_credit(&mut self) {
+        if self.heard
+            && self.grant() - self.incoming.credit >= self.window / 4
+            && self.inbox.ending().is_none()
+        {
+            self.tell(Purpose::Status);
+        }
+    }
+
+    /// How many bytes of the batch the credit covers.
+    fn affordable(&mut self) -> usize {
+        let (segment, mut left) = (self.batch.segment, self.outgoing.credit - self.outgoing.spent);
+        let sizes = self.batch.waiting().chunks(segment).map(<[u8]>::len);
+        sizes.map_while(|size| left.checked_sub(cost(size)).map(|rest| left = rest).map(|()| size)).sum()
+    }
+}
+
+impl Sender for CpuLink {
+    fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
+        Ok(self.batch.take(header, payload))
+    }
+
+    fn flush(&mut self) -> Result<bool, LinkError> {
+        self.held_by = None;
+        while !self.batch.waiting().is_empty() {
+            if self.affordable() < self.batch.waiting().len() {
+                self.drain();
+            }
+            if let Some(cause) = self.inbox.ending().or(self.gone.then_some(&LinkError::Closed)) {
+                return Err(cause.clone());
+            }
+            let (len, segment, credit) = (self.affordable(), self.batch.segment, self.grant());
+            if len == 0 {
+                self.held_by = Some(Obstacle::Credit);
+                return Ok(false);
+            }
+            let run = &mut self.batch.waiting()[..len];
+            for (index, datagram) in run.chunks_mut(segment).enumerate() {
+                let prefix =
+                    Prefix::new(Purpose::Data, self.outgoing.datagrams.wrapping_add(index as u32), credit);
+                datagram[..PREFIX].copy_from_slice(prefix.as_bytes());
+            }
+            match self.port.send(None, run, segment) {
+                Ok(count) => {
+                    self.incoming.credit = credit;
+                    self.outgoing.datagrams = self.outgoing.datagrams.wrapping_add(count as u32);
+                    self.outgoing.spent += self.batch.sent(count);
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.held_by = Some(Obstacle::Socket);
+                    return Ok(false);
+                }
+                Err(error) if error.kind() == ErrorKind::ConnectionRefused => self.gone = true,
+                Err(error) => return Err(link_error(error)),
+            }
+        }
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// D10, with the buffer that an unprivileged process gets from an untuned kernel.
+    #[test]
+    fn a_full_window_fits_a_small_socket() {
+        for (room, len) in
+            [(1472, 1), (1472, 700), (1472, 100_000), (4096, 2000), (4096, 4016), (4096, 100_000)]
+        {
+            let [mut sender, mut receiver] = pair(room);
+            let (header, payload) = (Header { count: len as u32, ..Header::default() }, vec![7; len]);
+            for _ in 0..5 {
+                receiver.tell(Purpose::Status);
+                while sender.flush().unwrap() && sender.send(&header, &payload).unwrap() == Taken::All {}
+                assert!(sender.held_by == Some(Obstacle::Credit));
+                (0..16).for_each(|_| sender.tell(Purpose::Status));
+                receiver.drain();
+                assert_eq!(sys::drops(&*receiver.port.socket).unwrap(), 0);
+                assert_eq!(receiver.incoming.datagrams, sender.outgoing.datagrams);
+                receiver.inbox.discard();
+            }
+        }
+    }
+
+    fn pair(room: usize) -> [CpuLink; 2] {
+        let ports = [(); 2].map(|()| Port::claim(([127, 0, 0, 1], 0).into(), &[]).unwrap().0);
+        for (port, other) in ports.iter().zip(ports.iter().rev()) {
+            port.socket.connect(&other.socket.local_addr().unwrap()).unwrap();
+            port.socket.set_recv_buffer_size(212_992).unwrap();
+        }
+        ports.map(|port| CpuLink::new(port, room, [0; WORD]).unwrap())
+    }
+}

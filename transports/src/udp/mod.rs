@@ -1,0 +1,229 @@
+//! ACCL over UDP, with FPGAs and between CPU ranks (D1 to D11).
+
+mod cpu;
+mod datagram;
+mod fpgas;
+mod paced;
+mod port;
+mod reassembly;
+
+use std::time::{Duration, Instant};
+
+use accl_protocol::Node;
+use accl_protocol::header::{Header, WORD};
+use accl_protocol::links::{Hint, LinkError, Links, Taken};
+use accl_protocol::settings::RankKind;
+
+use self::cpu::CpuLink;
+use self::datagram::Purpose;
+use self::fpgas::Fpgas;
+use self::port::Port;
+use crate::greeting::Greeting;
+use crate::inbox::Inbox;
+use crate::packets::Sender;
+use crate::route::{no_link, patience};
+use crate::{Listening, Network, StartError, Transport, Watch};
+
+/// The IP and UDP headers.
+const HEADERS_V4: usize = 20 + 8;
+const HEADERS_V6: usize = 40 + 8;
+
+/// Binds this rank's address. Nothing is sent before [`Listening::connect`].
+///
+/// # Errors
+///
+/// [`StartError::Unusable`] if the address is not this host's or is in use, or if the route to an
+/// FPGA cannot carry its packets.
+pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
+    let headers = if network.address().is_ipv4() { HEADERS_V4 } else { HEADERS_V6 };
+    let cpus =
+        network.others(RankKind::Cpu).map(|node| Ok((node, network.mtu(node)?.saturating_sub(headers))));
+    let cpus = cpus.collect::<Result<Vec<_>, StartError>>()?;
+    let peers: Vec<_> = cpus.iter().map(|&(node, _)| network.members[node].address).collect();
+    let (shared, ports) = Port::claim(network.address(), &peers).map_err(|error| network.unbound(error))?;
+
+    let mut links: Vec<_> = network.members.iter().map(|_| Link::None).collect();
+    for ((node, room), port) in cpus.into_iter().zip(ports) {
+        let link = CpuLink::new(port, room, Greeting::encode(network, node));
+        links[node] =
+            Link::Cpu(Box::new(link.map_err(|error| network.unusable(network.local, error.to_string()))?));
+    }
+    let mut fpgas = Fpgas::new(shared);
+    for node in network.others(RankKind::Fpga) {
+        links[node] = Link::Fpga(fpgas.add(network, node, network.fpga_frame(node, headers, WORD)?));
+    }
+    Ok(Box::new(Udp { network: network.clone(), links, fpgas: Some(fpgas) }))
+}
+
+struct Udp {
+    network: Network,
+    links: Vec<Link>,
+    /// Absent once the transport is closed.
+    fpgas: Option<Fpgas>,
+}
+
+enum Link {
+    None,
+    Cpu(Box<CpuLink>),
+    /// An index into [`Fpgas::links`].
+    Fpga(usize),
+}
+
+impl Listening for Udp {
+    fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
+        let began = Instant::now();
+        let mut hello_at = Duration::ZERO;
+        loop {
+            self.progress();
+            let waited = began.elapsed();
+            let mut unheard = None;
+            for (node, link) in self.links.iter_mut().enumerate() {
+                let Link::Cpu(link) = link else { continue };
+                if let Some(greeting) = link.greeting {
+                    greeting
+                        .check(&self.network, node)
+                        .map_err(|reason| self.network.unusable(node, reason))?;
+                } else if let Some(cause) = link.inbox.ending().filter(|_| !link.heard) {
+                    return Err(self.network.unusable(node, cause.to_string()));
+                } else if !link.heard {
+                    unheard = unheard.or(Some(node));
+                    if waited >= hello_at {
+                        link.tell(Purpose::Hello);
+                    }
+                }
+            }
+            let Some(node) = unheard else { return Ok(self) };
+            if waited >= self.network.timeout {
+                return Err(self
+                    .network
+                    .unreached(node, "it did not return this rank's greeting; is it running?"));
+            }
+            if waited >= hello_at {
+                // Whichever rank starts later greets at once, so repeats only make up for loss.
+                hello_at = waited + 10 * patience(waited);
+            }
+            self.sleep(hello_at.min(self.network.timeout) - waited);
+        }
+    }
+}
+
+impl Links for Udp {
+    fn send(&mut self, to: Node, header: &Header, payload: &[u8], _: Hint) -> Result<Taken, LinkError> {
+        self.sender(to)?.send(header, payload)
+    }
+
+    fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
+        self.sender(to)?.flush()
+    }
+
+    fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
+        self.filled(from)?.header()
+    }
+
+    fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
+        self.filled(from)?.payload()
+    }
+
+    fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
+        match (self.links.get_mut(from), &mut self.fpgas) {
+            (Some(Link::Cpu(link)), _) => link.inbox.consume(len),
+            (Some(Link::Fpga(index)), Some(fpgas)) => fpgas.inbox(*index).consume(len),
+            _ => return Err(no_link(from)),
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, from: Node, into: &mut [u8]) -> Result<usize, LinkError> {
+        self.filled(from)?.read(into)
+    }
+}
+
+impl Transport for Udp {
+    fn progress(&mut self) {
+        self.fpgas.iter_mut().for_each(Fpgas::drain);
+        for link in &mut self.links {
+            if let Link::Cpu(link) = link {
+                link.drain();
+            }
+        }
+    }
+
+    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
+        self.fpgas.iter().for_each(|fpgas| fpgas.watch(reading, watch));
+        for (node, link) in self.links.iter_mut().enumerate() {
+            if let Link::Cpu(link) = link {
+                link.watch(reading(node), watch);
+            }
+        }
+    }
+
+    /// Credit keeps CPU ranks from overrunning this one. Nothing holds an FPGA back.
+    fn lossy(&self) -> bool {
+        self.fpgas.as_ref().is_some_and(|fpgas| !fpgas.links.is_empty())
+    }
+
+    fn close(&mut self) {
+        let began = Instant::now();
+        loop {
+            let left = self.network.timeout.saturating_sub(began.elapsed());
+            if (0..self.links.len()).filter(|&node| !self.wind_down(node, left.is_zero())).count() == 0 {
+                break;
+            }
+            self.sleep(left);
+            self.progress();
+        }
+        if self.lossy() {
+            std::thread::sleep(self.network.linger);
+        }
+        self.fpgas = None;
+    }
+}
+
+impl Udp {
+    #[inline]
+    fn sender(&mut self, node: Node) -> Result<&mut dyn Sender, LinkError> {
+        match (self.links.get_mut(node), &mut self.fpgas) {
+            (Some(Link::Cpu(link)), _) => Ok(&mut **link),
+            (Some(Link::Fpga(index)), Some(fpgas)) => Ok(&mut fpgas.links[*index].sender),
+            _ => Err(no_link(node)),
+        }
+    }
+
+    /// The inbox of `node`, after a look at the socket if it had nothing to offer.
+    #[inline]
+    fn filled(&mut self, node: Node) -> Result<&mut Inbox, LinkError> {
+        match (self.links.get_mut(node), &mut self.fpgas) {
+            (Some(Link::Cpu(link)), _) => Ok(link.fill()),
+            (Some(Link::Fpga(index)), Some(fpgas)) => Ok(fpgas.fill(*index)),
+            _ => Err(no_link(node)),
+        }
+    }
+
+    /// Sends what waits for `node`, and ends the link once nothing does, or time has `expired`. True if it has ended.
+    fn wind_down(&mut self, node: Node, expired: bool) -> bool {
+        if let Link::Cpu(link) = &mut self.links[node] {
+            // A peer that is closing too may need credit to finish.
+            link.inbox.discard();
+            link.drain();
+        }
+        if self.flush(node) == Ok(false) {
+            if !expired {
+                return false;
+            }
+            tracing::warn!(
+                "rank {node} has not taken all that was sent to it after {:?}",
+                self.network.timeout
+            );
+        }
+        if let Link::Cpu(mut link) = std::mem::replace(&mut self.links[node], Link::None) {
+            link.tell(Purpose::Goodbye);
+        }
+        true
+    }
+
+    fn sleep(&mut self, limit: Duration) {
+        let mut watch = Watch::new(limit);
+        self.watch(&|_| false, &mut watch);
+        watch.sleep();
+    }
+}

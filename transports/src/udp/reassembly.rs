@@ -1,0 +1,93 @@
+//! Putting an FPGA's datagrams together, and noticing when one is missing or came twice (D3 to D6).
+
+use accl_protocol::header::{Header, Kind, Stamp, WORD};
+use accl_protocol::links::LinkError;
+
+use super::port::READ;
+use crate::inbox::Inbox;
+use crate::packets::MAX_PACKET;
+
+/// The most bytes kept from one FPGA that the caller has not taken.
+const LIMIT: usize = 256 << 20;
+
+/// How far a sequence number may be from the current one, for a word to pass as a header.
+const NEAR: u32 = 256;
+
+/// The receiving side of a link to an FPGA.
+pub(super) struct Reassembly {
+    /// A message is withheld until its last datagram, since only that may show that one before it is missing.
+    pub inbox: Inbox,
+    current: Header,
+    /// Bytes of the current message that are still to come, padding included.
+    missing: usize,
+}
+
+impl Reassembly {
+    pub fn new() -> Self {
+        Self { inbox: Inbox::padded(4 * READ), current: Header::default(), missing: 0 }
+    }
+
+    /// Admits the first `len` bytes of the inbox's spare room: datagrams of `segment` bytes, end to end.
+    pub fn admit(&mut self, len: usize, segment: usize) {
+        if self.inbox.ending().is_some() {
+            return;
+        }
+        if self.inbox.held() + len > LIMIT {
+            let limit = LIMIT >> 20;
+            return self
+                .inbox
+                .end(LinkError::Lost(format!("it sent over {limit} MiB that no call has received")));
+        }
+        for start in (0..len.max(1)).step_by(segment) {
+            let size = segment.min(len - start);
+            let header = self.inbox.unfilled(size).first_chunk().and_then(eager_header);
+            match self.check(header, size) {
+                Ok(()) if self.missing == 0 => self.inbox.filled(size),
+                Ok(()) => self.inbox.withhold(size),
+                Err(what) => {
+                    return self
+                        .inbox
+                        .end(LinkError::Lost(format!("{what}, so one is missing or came twice")));
+                }
+            }
+        }
+    }
+
+    /// Checks a datagram of `size` bytes whose first word reads as `header`.
+    fn check(&mut self, header: Option<Header>, size: usize) -> Result<(), String> {
+        let starts_message = header.filter(|header| size == padded_len(header).min(MAX_PACKET));
+        let seqn = self.current.seqn;
+        if self.missing == 0 {
+            self.current =
+                starts_message.ok_or_else(|| format!("a datagram of {size} bytes starts no message"))?;
+            self.missing = padded_len(&self.current);
+        } else if let Some(header) = starts_message.filter(|header| self.is_neighbour(header)) {
+            return Err(format!("the first datagram of message {} came within message {seqn}", header.seqn));
+        } else if size != self.missing.min(MAX_PACKET) {
+            let due = self.missing.min(MAX_PACKET);
+            return Err(format!("a datagram of {size} bytes came where message {seqn} has one of {due}"));
+        }
+        self.missing -= size;
+        Ok(())
+    }
+
+    /// Whether `other` is that of a message near the current one, rather than data that happens to decode.
+    fn is_neighbour(&self, other: &Header) -> bool {
+        let this = &self.current;
+        let later = (1..=NEAR).contains(&other.seqn.wrapping_sub(this.seqn)) && other.payload_len() <= LIMIT;
+        // Sparse data often has a small number here, so a repeat has to match in more fields.
+        let repeat =
+            this.seqn.wrapping_sub(other.seqn) <= NEAR && (other.count, other.tag) == (this.count, this.tag);
+        (other.src, other.session) == (this.src, this.session) && (later || repeat)
+    }
+}
+
+/// Reads a word as a header that an FPGA could have sent.
+#[inline]
+fn eager_header(word: &[u8; WORD]) -> Option<Header> {
+    Header::decode(word).ok().filter(|header| header.kind == Kind::Eager && header.stamp == Stamp::default())
+}
+
+fn padded_len(header: &Header) -> usize {
+    WORD + header.payload_len().next_multiple_of(WORD)
+}
