@@ -29,7 +29,6 @@ pub struct ClusterArgs {
 
 impl ClusterArgs {
     /// The cluster, and this process's rank in it.
-    #[allow(dead_code)]
     pub fn resolve(&self) -> Result<(Cluster, usize), Failure> {
         let path = self.cluster.as_ref().ok_or_else(|| {
             Failure::refused(format!("no cluster: give --cluster, set {CLUSTER_VARIABLE}, or use `accl run`"))

@@ -50,3 +50,9 @@ impl From<ClusterError> for Failure {
         Self::refused(error)
     }
 }
+
+impl From<accl_peer::Error> for Failure {
+    fn from(error: accl_peer::Error) -> Self {
+        if error.sent_nothing() { Self::refused(error) } else { Self::failed(error) }
+    }
+}

@@ -1,5 +1,6 @@
 //! The `accl` command: arguments and printing. See `docs/commands.md`.
 
+mod arrays;
 mod cluster_args;
 mod commands;
 mod failure;

@@ -1,5 +1,6 @@
 //! The commands. Each module has an `Args`, whose doc is its help, and a `run` that takes it.
 
+mod call;
 mod run;
 mod supervise;
 
@@ -25,6 +26,7 @@ macro_rules! commands {
 }
 
 commands! {
+    Call => call,
     Run => run,
     Supervise => supervise,
 }

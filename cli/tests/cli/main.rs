@@ -1,5 +1,6 @@
 //! Tests that run the real `accl` binary.
 
+mod call;
 mod run;
 
 use std::process::{Command, Output};

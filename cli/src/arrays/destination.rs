@@ -1,0 +1,74 @@
+//! An output file that appears whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use super::{Array, is_npy, npy};
+
+/// A path that has been found writable. Nothing is there until [`write`](Self::write).
+pub struct Destination {
+    npy: bool,
+    place: Place,
+}
+
+enum Place {
+    /// A regular file, to be replaced by one that has the old one's permissions.
+    File(PathBuf, Option<Permissions>),
+    /// A pipe, a device or standard output, which must not be replaced.
+    Stream(File),
+}
+
+impl Destination {
+    /// Checks that `path` can be written.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let place = match File::options().append(true).open(path) {
+            Ok(file) if !file.metadata()?.is_file() || path == "/dev/stdout" => Place::Stream(file),
+            Ok(file) => Place::File(fs::canonicalize(path)?, Some(file.metadata()?.permissions())),
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            Err(error) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => return Err(error),
+            Err(_) => Place::File(std::path::absolute(path)?, None),
+        };
+        if let Place::File(path, _) = &place {
+            // The trial file goes at once, so that a process killed during the call leaves nothing.
+            tempfile::tempfile_in(folder(path))?;
+        }
+        Ok(Self { npy: is_npy(path), place })
+    }
+
+    /// Writes `array` beside the path, and then moves it there.
+    pub fn write(self, array: &Array) -> io::Result<()> {
+        let encode = |file: &mut File| {
+            if self.npy {
+                npy::write_header(array, file)?;
+            }
+            file.write_all(&array.bytes)
+        };
+        match self.place {
+            Place::Stream(mut file) => encode(&mut file),
+            Place::File(path, permissions) => {
+                let mut draft = draft_beside(&path)?;
+                permissions.map_or(Ok(()), |permissions| draft.as_file().set_permissions(permissions))?;
+                encode(draft.as_file_mut())?;
+                draft.as_file().sync_data()?;
+                draft.persist(path)?;
+                Ok(())
+            }
+        }
+    }
+}
+
+/// A temporary file with the permissions that the umask gives any new file.
+fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(".accl-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder(path))
+}
+
+fn folder(absolute: &Path) -> &Path {
+    absolute.parent().unwrap_or(absolute)
+}
