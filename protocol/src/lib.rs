@@ -19,6 +19,7 @@ pub mod machine;
 pub mod roster;
 pub mod schedule;
 pub mod settings;
+pub mod simulator;
 
 /// A rank's position in the cluster file, which is its rank in the world communicator.
 pub type Node = usize;

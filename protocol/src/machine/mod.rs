@@ -176,6 +176,11 @@ impl Machine {
         &self.state.unflushed
     }
 
+    /// The scratch buffer, for the simulator to check what was lent from it.
+    pub(crate) fn scratch(&self) -> &[u8] {
+        &self.scratch
+    }
+
     /// Whether the last attempt stopped at a link that had no room.
     #[inline]
     pub fn send_blocked(&self) -> bool {

@@ -1,0 +1,5 @@
+//! The schedules, the state machine and the refusals, on the simulator.
+
+mod broken;
+mod proofs;
+mod rosters;
