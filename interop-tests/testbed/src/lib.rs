@@ -1,0 +1,47 @@
+//! Hosts made of network namespaces, for tests that need a real MTU or a packet capture.
+//!
+//! A test binary sets `harness = false` and hands its tests to [`main`]. They need `ip` and `ethtool`,
+//! and either root or user namespaces. Everything here panics on failure, as a test should.
+
+mod capture;
+mod host;
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use libtest_mimic::{Arguments, Trial};
+
+pub use capture::Capture;
+pub use host::{Host, INTERFACE};
+
+/// Runs `tests` by name. Where hosts cannot be made, it says why and reports each as ignored.
+pub fn main(tests: &[(&str, fn())]) -> ExitCode {
+    let arguments = Arguments::from_args();
+    let obstacle = Host::obstacle();
+    if let Some(obstacle) = &obstacle {
+        rerun_in_user_namespace();
+        eprintln!("these tests did NOT run: {obstacle}");
+    }
+    let trial = |&(name, test): &(&str, fn())| {
+        let run = move || {
+            test();
+            Ok(())
+        };
+        Trial::test(name, run).with_ignored_flag(obstacle.is_some())
+    };
+    libtest_mimic::run(&arguments, tests.iter().map(trial).collect()).exit_code()
+}
+
+/// Replaces this process by one that is root of a user namespace. It returns if that cannot help.
+fn rerun_in_user_namespace() {
+    let unshare = || {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--net"]);
+        command
+    };
+    if !rustix::process::geteuid().is_root()
+        && unshare().arg("true").output().is_ok_and(|run| run.status.success())
+    {
+        eprintln!("cannot run unshare: {}", unshare().args(std::env::args_os()).exec());
+    }
+}
