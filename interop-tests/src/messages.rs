@@ -3,12 +3,10 @@
 use std::fmt;
 
 use accl_protocol::Rank;
-use accl_protocol::header::{Header, Kind, WORD};
+use accl_protocol::header::{Header, Kind};
+use accl_transports::emulator::packet::Unpacker;
 
 use crate::trace::{Backend, Packet, Trace};
-
-/// The RDMA opcode of a write, in the emulator's packet prefix.
-const WRITE: u8 = 1;
 
 /// One whole message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,15 +21,28 @@ pub struct Message {
 
 /// The messages that `from` sent `to`, in order.
 pub fn recorded(trace: &Trace, from: Rank, to: Rank) -> Result<Vec<Message>, String> {
-    let mut packets = trace.ranks[from].packets.iter().filter(|packet| packet.dest == trace.ranks[to].node);
-    let mut messages = Vec::new();
-    while let Some(first) = packets.next() {
-        let message = assemble(trace.backend, first, &mut packets);
-        messages.push(message.map_err(|reason| {
-            format!("message {} from rank {from} to rank {to}: {reason}", messages.len())
-        })?);
+    let packets = trace.ranks[from].packets.iter().filter(|packet| packet.dest == trace.ranks[to].node);
+    assemble(trace.backend, packets).map_err(|reason| format!("from rank {from} to rank {to}, {reason}"))
+}
+
+/// The messages in the packets of one link.
+pub fn assemble<'a>(
+    backend: Backend,
+    packets: impl IntoIterator<Item = &'a Packet>,
+) -> Result<Vec<Message>, String> {
+    let (mut unpacker, mut messages) = (Unpacker::new(backend), Vec::<Message>::new());
+    for packet in packets {
+        let index = messages.len() - usize::from(unpacker.left() > 0);
+        let (header, bytes) =
+            unpacker.unpack(&packet.hex.0).map_err(|reason| format!("message {index}: {reason}"))?;
+        messages.extend(header.map(|header| Message { header, payload: Vec::new(), order: 0 }));
+        messages[index].payload.extend_from_slice(bytes);
+        messages[index].order = packet.order;
     }
-    Ok(messages)
+    match unpacker.left() {
+        0 => Ok(messages),
+        left => Err(format!("message {}: its packets end {left} bytes early", messages.len() - 1)),
+    }
 }
 
 /// The first difference between the messages `sent` and those `expected`, and how many more differ.
@@ -108,43 +119,4 @@ impl fmt::Display for Message {
         }
         if stamp == Default::default() { Ok(()) } else { f.write_str(", bytes 32 to 63 not zero") }
     }
-}
-
-/// Takes the packets of the message that starts with `first`.
-fn assemble<'a>(
-    backend: Backend,
-    first: &'a Packet,
-    rest: &mut impl Iterator<Item = &'a Packet>,
-) -> Result<Message, String> {
-    let prefix = if backend == Backend::CytRdma { WORD } else { 0 };
-    let body = |packet: &'a Packet| packet.hex.0.get(prefix..).ok_or("a packet is shorter than its prefix");
-    let mut bytes = body(first)?;
-    let header = match first.hex.0.first_chunk::<16>() {
-        Some(start) if backend == Backend::CytRdma && start[15] == WRITE => {
-            let start = u128::from_le_bytes(*start);
-            Header {
-                kind: Kind::Write,
-                address: start as u64,
-                count: (start >> 64) as u32,
-                ..Header::default()
-            }
-        }
-        _ => {
-            let header;
-            (header, bytes) = bytes.split_first_chunk().ok_or("its first packet is shorter than a header")?;
-            Header::decode(header).map_err(|error| error.to_string())?
-        }
-    };
-    let (len, mut payload, mut order) = (header.payload_len(), bytes.to_vec(), first.order);
-    while payload.len() < len {
-        let packet =
-            rest.next().ok_or_else(|| format!("its packets end after {} of {len} bytes", payload.len()))?;
-        payload.extend_from_slice(body(packet)?);
-        order = packet.order;
-    }
-    if payload.len() > len.next_multiple_of(WORD) {
-        return Err(format!("its packets hold {} bytes, but its header says {len}", payload.len()));
-    }
-    payload.truncate(len);
-    Ok(Message { header, payload, order })
 }

@@ -9,6 +9,7 @@ use accl_protocol::element::{DType, Function};
 use accl_protocol::header::TAG_ANY;
 use accl_protocol::roster::{Medium, Roster, Seat};
 use accl_protocol::settings::{Family, Firmware, RankKind, Rounding, Tuning};
+pub use accl_transports::emulator::Backend;
 use serde::{Deserialize, Serialize};
 
 /// The version of the format.
@@ -36,17 +37,6 @@ pub struct Trace {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suspected_cause: Option<SuspectedCause>,
     pub ranks: Vec<RankRecord>,
-}
-
-/// The network stack that was recorded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-#[allow(missing_docs)]
-pub enum Backend {
-    Tcp,
-    Udp,
-    CytRdma,
 }
 
 /// How the case ended.

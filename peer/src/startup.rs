@@ -8,6 +8,7 @@ use accl_protocol::roster::{Medium, Roster, Seat};
 use accl_protocol::schedule::Algorithm;
 use accl_protocol::settings::RankKind;
 use accl_protocol::{Node, Rank};
+use accl_transports::emulator::{self, Backend};
 use accl_transports::{Listening, Member, Network};
 
 use crate::cluster::{self, Cluster, TransportKind};
@@ -37,6 +38,9 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
         TransportKind::Auto => accl_transports::auto::listen(&network),
         TransportKind::Shm => accl_transports::shm::listen(&network),
         TransportKind::Tcp => accl_transports::tcp::listen(&network),
+        TransportKind::EmulatorTcp => emulator::listen(&network, Backend::Tcp),
+        TransportKind::EmulatorUdp => emulator::listen(&network, Backend::Udp),
+        TransportKind::EmulatorRdma => emulator::listen(&network, Backend::CytRdma),
         other => return Err(Error::new(ErrorKind::Config, format!("this build has no transport `{other}`"))),
     };
     Ok(Listener { cluster: cluster.clone(), rank, listening: listening? })

@@ -179,3 +179,21 @@ fn an_address_that_cannot_be_had_is_explained(listen: Listen) {
 fn one_rank_needs_nobody(listen: Listen) {
     run(listen, &cluster(&[Cpu], true), |_, caller| assert!(caller.0.header(0).is_err()));
 }
+
+/// The emulator's network has no greeting and no address of a rank's own, so two tests do not apply.
+mod emulator {
+    macro_rules! tests {
+        ($($test:ident),*) => { $(#[test] fn $test() { super::$test(crate::emulator::listen_udp) })* };
+    }
+
+    tests!(
+        messages_of_any_size_arrive_in_order,
+        every_kind_and_the_stamp_pass_through,
+        ranks_start_in_any_order,
+        a_slow_reader_holds_its_senders_back,
+        closing_does_not_wait_for_a_computing_peer,
+        closing_with_unread_input_loses_nothing,
+        a_missing_rank_is_named,
+        one_rank_needs_nobody
+    );
+}

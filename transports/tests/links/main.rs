@@ -1,6 +1,7 @@
 //! The socket transports over loopback: among CPU ranks, and against mock FPGAs.
 
 mod cpu_ranks;
+mod emulator;
 mod rig;
 mod tcp_fpga;
 mod tcp_start;
