@@ -3,6 +3,7 @@
 mod arrays;
 mod cluster_args;
 mod commands;
+mod destination;
 mod failure;
 mod launch;
 

@@ -1,6 +1,5 @@
 //! The buffers of `accl call` as files: raw little-endian elements, or `.npy` by extension.
 
-mod destination;
 mod npy;
 
 use std::fs::File;
@@ -8,8 +7,6 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use accl_peer::{DType, f16};
-
-pub use destination::Destination;
 
 /// Elements in memory: little-endian, last index fastest.
 pub struct Array {
@@ -58,6 +55,14 @@ impl Array {
     /// The number of elements.
     pub fn elements(&self) -> usize {
         self.bytes.len() / self.dtype.width()
+    }
+
+    /// Writes the elements in the format that `path`'s extension names.
+    pub fn write(&self, path: &Path, mut out: &mut dyn Write) -> io::Result<()> {
+        if is_npy(path) {
+            npy::write_header(self, &mut out)?;
+        }
+        out.write_all(&self.bytes)
     }
 
     /// Writes one element per line, with the digits that it takes to read it back exactly.

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use accl_peer::cluster::values::choice;
 use accl_peer::{Call, DType, Function, Op, Operation, Types, Untyped};
 
-use crate::arrays::{Array, Destination};
+use crate::arrays::Array;
 use crate::cluster_args::ClusterArgs;
+use crate::destination::Destination;
 use crate::failure::Failure;
 
 /// Make one call as one rank of a cluster
@@ -78,7 +79,11 @@ pub fn run(args: Args) -> Result<(), Failure> {
     world.close()?;
 
     let written = match destination {
-        Some(destination) => destination.write(if is_bcast_root(&call, rank) { &input } else { &output }),
+        Some(destination) => {
+            let (path, array) =
+                (destination.path().to_owned(), if is_bcast_root(&call, rank) { &input } else { &output });
+            destination.write(|file| array.write(&path, file))
+        }
         None => output.print(&mut BufWriter::new(io::stdout().lock())),
     };
     match written {
@@ -140,10 +145,7 @@ impl Args {
         }
         let has_output = call.blocks(rank, size).1 > 0 || is_bcast_root(call, rank);
         let path = self.output.as_deref().filter(|_| has_output).map(|path| of_rank(path, rank));
-        let open = |path: PathBuf| {
-            Destination::open(&path)
-                .map_err(|error| format!("--output {}: cannot write it: {error}", path.display()))
-        };
+        let open = |path: PathBuf| Destination::open(&path).map_err(|error| format!("--output {error}"));
         Ok((output, path.map(open).transpose()?))
     }
 

@@ -1,5 +1,6 @@
 //! The commands. Each module has an `Args`, whose doc is its help, and a `run` that takes it.
 
+mod bench;
 mod call;
 mod run;
 mod supervise;
@@ -26,6 +27,7 @@ macro_rules! commands {
 }
 
 commands! {
+    Bench => bench,
     Call => call,
     Run => run,
     Supervise => supervise,

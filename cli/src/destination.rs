@@ -1,17 +1,15 @@
 //! An output file that appears whole or not at all.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-use super::{Array, is_npy, npy};
-
 /// A path that has been found writable. Nothing is there until [`write`](Self::write).
 pub struct Destination {
-    npy: bool,
+    path: PathBuf,
     place: Place,
 }
 
@@ -25,6 +23,20 @@ enum Place {
 impl Destination {
     /// Checks that `path` can be written.
     pub fn open(path: &Path) -> io::Result<Self> {
+        Self::try_open(path).map_err(|error| about(path, &error))
+    }
+
+    /// The path as it was given.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Has `encode` write beside the path, and then moves that there.
+    pub fn write(self, encode: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+        self.place.write(encode).map_err(|error| about(&self.path, &error))
+    }
+
+    fn try_open(path: &Path) -> io::Result<Self> {
         let place = match File::options().append(true).open(path) {
             Ok(file) if !file.metadata()?.is_file() || path == "/dev/stdout" => Place::Stream(file),
             Ok(file) => Place::File(fs::canonicalize(path)?, Some(file.metadata()?.permissions())),
@@ -36,18 +48,17 @@ impl Destination {
             // The trial file goes at once, so that a process killed during the call leaves nothing.
             tempfile::tempfile_in(folder(path))?;
         }
-        Ok(Self { npy: is_npy(path), place })
+        Ok(Self { path: path.into(), place })
     }
+}
 
-    /// Writes `array` beside the path, and then moves it there.
-    pub fn write(self, array: &Array) -> io::Result<()> {
+impl Place {
+    fn write(self, encode: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
         let encode = |file: &mut File| {
-            if self.npy {
-                npy::write_header(array, file)?;
-            }
-            file.write_all(&array.bytes)
+            let mut file = BufWriter::new(file);
+            encode(&mut file).and_then(|()| file.flush())
         };
-        match self.place {
+        match self {
             Place::Stream(mut file) => encode(&mut file),
             Place::File(path, permissions) => {
                 let mut draft = draft_beside(&path)?;
@@ -59,6 +70,10 @@ impl Destination {
             }
         }
     }
+}
+
+fn about(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: cannot write it: {error}", path.display()))
 }
 
 /// A temporary file with the permissions that the umask gives any new file.

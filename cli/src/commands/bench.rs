@@ -1,0 +1,224 @@
+//! `accl bench`: a verified sweep.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use accl_benches::results::{Report, Row};
+use accl_benches::sweep::{Sweep, SweepError};
+use accl_benches::workload::Workload;
+use accl_peer::cluster::Cluster;
+use accl_peer::cluster::values::{choice, duration, size};
+use accl_peer::{DType, Function};
+use indicatif::{ProgressBar, ProgressStyle};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use strum::VariantArray;
+
+use crate::cluster_args::ClusterArgs;
+use crate::destination::Destination;
+use crate::failure::Failure;
+use crate::launch::launch;
+
+/// Time calls over a range of sizes, and check every result
+///
+/// With -n it starts the ranks itself, pinned to this host's cores in turn. With a cluster file it is
+/// one rank, to be started on each host by mpirun or srun; rank 0 prints and writes the results.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  accl bench -n 4\n  \
+    accl bench allreduce,pingpong -n 2 --transport tcp --sizes 8:16M --csv cpu.csv\n  \
+    mpirun -n 8 accl bench --cluster cluster.toml")]
+pub struct Args {
+    /// pingpong, bandwidth, barrier, bcast, scatter, gather, allgather, reduce, allreduce,
+    /// reduce_scatter or alltoall [default: all]
+    #[arg(value_name = "OP,...", value_delimiter = ',', value_parser = choice::<Workload>)]
+    ops: Vec<Workload>,
+    /// Start this many CPU ranks on this host
+    #[arg(short = 'n', long, value_name = "N")]
+    ranks: Option<usize>,
+    /// Bytes in a rank's largest buffer: sizes, and ranges FROM:TO[:FACTOR] that double by default
+    #[arg(long, value_delimiter = ',', value_parser = sizes, default_value = "8,1K,64K,1M,16M")]
+    sizes: Vec<Sizes>,
+    /// Element types: f16, f32, f64, i32, i64
+    #[arg(long, value_name = "T,...", value_delimiter = ',', value_parser = choice::<DType>, default_value = "f32")]
+    dtype: Vec<DType>,
+    /// f16 compresses f32 on the wire
+    #[arg(long, value_name = "T", value_parser = ["f16"])]
+    wire_dtype: Option<String>,
+    /// sum or max
+    #[arg(long, value_name = "F", value_parser = choice::<Function>, default_value = "sum")]
+    function: Function,
+    /// Use buffers from the library, which the ranks of a host read in place
+    #[arg(long)]
+    shared_buffers: bool,
+    /// About how long to time each size for, after a quarter of that as warm-up
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "50ms")]
+    budget: Duration,
+    /// Time exactly this many iterations of each size
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    iterations: Option<u32>,
+    /// Messages in one window of `bandwidth`
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..), default_value = "16")]
+    window: u16,
+    /// Write the results as CSV
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+    /// Write the results and the cluster's settings as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// This process is one of the ranks that -n asks for
+    #[arg(long, hide = true)]
+    launched: bool,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(Clone)]
+struct Sizes(Vec<usize>);
+
+/// Writes a report in one format.
+type Format = fn(&Report, &mut dyn Write) -> io::Result<()>;
+
+pub fn run(args: Args) -> Result<(), Failure> {
+    let sweep = args.sweep();
+    if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
+        if args.cluster.cluster.is_some() && std::env::var_os(accl_peer::cluster::CLUSTER_VARIABLE).is_none()
+        {
+            return Err(Failure::refused("give -n or --cluster, not both"));
+        }
+        let cluster = args.cluster.settings.builder().local(ranks)?;
+        preflight(&args, &sweep, &cluster, 0)?;
+        let mut program: Vec<OsString> = std::env::args_os().collect();
+        program[0] = std::env::current_exe().map_err(Failure::failed)?.into();
+        program.insert(2, "--launched".into());
+        return launch(&cluster, &program);
+    }
+    let (cluster, rank) = args.cluster.resolve()?;
+    let files = preflight(&args, &sweep, &cluster, rank)?;
+    if args.launched {
+        pin(rank).map_err(|error| Failure::failed(format!("cannot pin rank {rank} to a core: {error}")))?;
+    }
+    let world = accl_peer::join(&cluster, rank)?;
+    let mut report = Report::new(&cluster);
+    let table = (rank == 0).then(|| Table::new(&cluster, sweep.cells(world.size()).len()));
+    let outcome = sweep.run(&world, |row| {
+        table.iter().for_each(|table| table.add(&row));
+        report.rows.push(row);
+    });
+    drop(table);
+    outcome.map_err(|error| match error {
+        SweepError::Call(error) => error.into(),
+        other => Failure::failed(other),
+    })?;
+    for (file, format) in files {
+        file.write(|to| format(&report, to)).map_err(Failure::failed)?;
+    }
+    Ok(world.close()?)
+}
+
+impl Args {
+    fn sweep(&self) -> Sweep {
+        Sweep {
+            workloads: if self.ops.is_empty() { Workload::VARIANTS.to_vec() } else { self.ops.clone() },
+            sizes: self.sizes.iter().flat_map(|sizes| sizes.0.clone()).collect(),
+            dtypes: self.dtype.clone(),
+            compressed: self.wire_dtype.is_some(),
+            function: self.function,
+            shared_buffers: self.shared_buffers,
+            budget: self.budget,
+            iterations: self.iterations.map(|iterations| iterations as usize),
+            window: self.window.into(),
+        }
+    }
+}
+
+/// Finds what would stop the run before it starts, and returns the files that `rank` writes.
+fn preflight(
+    args: &Args,
+    sweep: &Sweep,
+    cluster: &Cluster,
+    rank: usize,
+) -> Result<Vec<(Destination, Format)>, Failure> {
+    if cluster.has_fpga() {
+        return Err(Failure::refused("a cluster with FPGA ranks needs an agent on each FPGA host"));
+    }
+    let cells = sweep.cells(cluster.ranks.len());
+    if cells.is_empty() {
+        return Err(Failure::refused("pingpong and bandwidth need two ranks"));
+    }
+    cells.iter().try_for_each(|cell| cluster.check(rank, &cell.call).map(drop))?;
+    let formats: [(_, Format); 2] = [(&args.csv, Report::write_csv), (&args.json, Report::write_json)];
+    let wanted =
+        formats.into_iter().filter_map(|(path, format)| Some((path.as_ref().filter(|_| rank == 0)?, format)));
+    wanted.map(|(path, format)| Ok((Destination::open(path).map_err(Failure::refused)?, format))).collect()
+}
+
+/// Pins this process to one of the cores that it may use, taking them in turn.
+fn pin(rank: usize) -> rustix::io::Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let mut own = CpuSet::new();
+    (0..CpuSet::MAX_CPU)
+        .filter(|&core| allowed.is_set(core))
+        .cycle()
+        .nth(rank)
+        .into_iter()
+        .for_each(|core| own.set(core));
+    sched_setaffinity(None, &own)
+}
+
+fn sizes(text: &str) -> Result<Sizes, String> {
+    let (from, to, factor) = match *text.split(':').map(size).collect::<Result<Vec<_>, _>>()? {
+        [only] => (only, only, 2),
+        [from, to] => (from, to, 2),
+        [from, to, factor] => (from, to, factor),
+        _ => return Err("a range is FROM:TO or FROM:TO:FACTOR".into()),
+    };
+    if from == 0 || to < from || factor < 2 {
+        return Err("sizes start from 1 and grow by a factor of at least 2".into());
+    }
+    Ok(Sizes(
+        std::iter::successors(Some(from), |size| size.checked_mul(factor))
+            .take_while(|&size| size <= to)
+            .collect(),
+    ))
+}
+
+/// The rows on standard output, above a progress bar on standard error.
+struct Table(ProgressBar);
+
+impl Table {
+    fn new(cluster: &Cluster, cells: usize) -> Self {
+        let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {elapsed}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
+        let table = Self(ProgressBar::new(cells as u64).with_style(style));
+        let (ranks, family) = (cluster.ranks.len(), cluster.roster().family());
+        table.print(format_args!(
+            "# {ranks} ranks, transport {}, {family} schedules; every row is checked",
+            cluster.transport
+        ));
+        table.print(format_args!(
+            "{:<15}{:>11} {:<5}{:>12}{:>12}{:>12}{:>12}  algorithm",
+            "op", "bytes", "type", "median_us", "p99_us", "algbw_GB/s", "busbw_GB/s"
+        ));
+        table
+    }
+
+    fn add(&self, row: &Row) {
+        let Row { op, bytes, dtype, median_us, p99_us, algbw_gb_s, busbw_gb_s, algorithm, .. } = row;
+        self.0.inc(1);
+        self.print(format_args!(
+            "{op:<15}{bytes:>11} {dtype:<5}{median_us:>12.2}{p99_us:>12.2}{algbw_gb_s:>12.3}{busbw_gb_s:>12.3}  {algorithm}"
+        ));
+    }
+
+    fn print(&self, line: std::fmt::Arguments<'_>) {
+        // A reader that has gone must not stop the ranks, or the files from being written.
+        self.0.suspend(|| _ = writeln!(io::stdout(), "{line}"));
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
+}
