@@ -5,8 +5,8 @@ use crate::schedule::{Action, Landing, Place, Role, Round};
 pub(super) fn rendezvous(role: &Role<'_>, round: &mut Round) {
     let count = role.count;
     let mut input = role.input;
-    if role.call.in_place {
-        // A peer's block may come before ours has left.
+    if role.call.in_place || role.call.types.input != role.call.types.wire {
+        // In place, a peer's block may come before ours has left. And a write converts nothing.
         input = Place::scratch(0);
         round.copy(role.input, input, role.size * count);
         round.fence();
