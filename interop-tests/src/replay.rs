@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use accl_protocol::call::{Call, Op};
+use accl_protocol::element::DType;
 use accl_protocol::endpoint::Endpoint;
 use accl_protocol::group::{Group, Sequence};
 use accl_protocol::header::{Header, Kind, MAX_STREAM_ID, WORD};
@@ -55,11 +56,19 @@ fn refusal(trace: &Trace) -> Verdict {
     });
     match (refused, &trace.suspected_cause) {
         (Some(refusal), _) => Verdict::Refused(refusal.fault),
-        (None, Some(cause)) if matches!(&*cause.kind, "firmware" | "unsupported") => {
+        (None, Some(cause)) if matches!(&*cause.kind, "firmware" | "unsupported") && !hidden(trace) => {
             Verdict::Failed(vec![format!("it is not refused, though it went wrong upstream: {}", cause.text)])
         }
         (None, _) => Verdict::Skipped,
     }
+}
+
+/// Whether the FPGA hosts made a choice that neither a cluster file nor a CPU rank's call shows:
+/// buffers in both kinds of memory (F14), or an f16 wire named for f16 buffers (F16).
+fn hidden(trace: &Trace) -> bool {
+    let calls = || trace.ranks.iter().flat_map(|record| &record.calls);
+    let mixed = calls().any(|call| call.host_memory) && calls().any(|call| !call.host_memory);
+    mixed || calls().any(|call| call.wire_dtype == Some(DType::F16) && !call.call().types.compressed())
 }
 
 fn play(trace: &Trace, rank: Rank, in_place: bool) -> Result<(), String> {
@@ -77,7 +86,7 @@ fn play(trace: &Trace, rank: Rank, in_place: bool) -> Result<(), String> {
     let mut ports = Ports { group: &mut group, endpoint: &mut endpoint, links: &mut stage };
     for (index, recorded) in record.calls.iter().enumerate() {
         let mut call = recorded.call();
-        call.in_place = in_place && call.op.is_collective();
+        call.in_place = in_place && call.op.is_collective() && call.types.input == call.types.output;
         run(call, recorded, &mut ports).map_err(|reason| format!("call {index}, {call}: {reason}"))?;
     }
     for node in 0..trace.node_count {
@@ -123,14 +132,15 @@ fn run(call: Call, recorded: &CallRecord, ports: &mut Ports<'_, Stage>) -> Resul
     roster.validate(&call).map_err(|error| error.to_string())?;
     let [input, expected] =
         [&recorded.input, &recorded.output].map(|hex| hex.as_ref().map_or(&[][..], |hex| &hex.0));
-    let (block, (reads, writes)) =
-        (call.count.saturating_mul(call.types.input.width()), call.blocks(rank, roster.size()));
-    for (name, bytes, blocks) in [("input", input, reads), ("output", expected, writes)] {
+    let (reads, writes) = call.blocks(rank, roster.size());
+    let [read, block] =
+        [call.types.input, call.types.output].map(|dtype| call.count.saturating_mul(dtype.width()));
+    for (name, bytes, blocks, block) in [("input", input, reads, read), ("output", expected, writes, block)] {
         if blocks > 0 && bytes.len() != block.saturating_mul(blocks) {
             return Err(format!("its {name} has {} bytes, which does not fit the count", bytes.len()));
         }
     }
-    let input = &input[..reads * block];
+    let input = &input[..reads * read];
     // In place, the shorter of the input and the output is this rank's block of the longer.
     let within =
         |own: usize, other: usize| if call.in_place && own == 1 && other > 1 { rank * block } else { 0 };

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use accl_protocol::Rank;
-use accl_protocol::call::{Call, Op};
+use accl_protocol::call::{Call, Op, Types};
 use accl_protocol::element::{DType, Function};
 use accl_protocol::header::TAG_ANY;
 use accl_protocol::roster::{Medium, Roster, Seat};
@@ -108,6 +108,8 @@ pub struct CallRecord {
     pub count: usize,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dtype: Option<DType>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_dtype: Option<DType>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wire_dtype: Option<DType>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -253,6 +255,7 @@ impl CallRecord {
     /// The call that was made.
     pub fn call(&self) -> Call {
         let mut call = Call::new(self.op, self.count, self.dtype.unwrap_or(DType::F32));
+        call.types = Types::between(call.types.input, self.output_dtype.unwrap_or(call.types.input));
         call.types.wire = self.wire_dtype.unwrap_or(call.types.wire);
         (call.root, call.peer) = (self.root.unwrap_or(0), self.peer.unwrap_or(0));
         (call.tag, call.stream_id) = (self.tag.unwrap_or(TAG_ANY), self.stream_id.unwrap_or(0));

@@ -14,11 +14,15 @@ fn load(folder: &str) -> Vec<Trace> {
     trace::files(&folder).unwrap().iter().map(|file| Trace::load(file).unwrap()).collect()
 }
 
+fn good_traces() -> Vec<Trace> {
+    ["", "extra"].into_iter().flat_map(load).collect()
+}
+
 /// H1 to H5, E1 to E3, M1 to M3, R1 to R3, A1 to A3, C1 to C11.
 #[test]
 fn every_good_trace_matches_in_every_role() {
-    let traces = load("");
-    assert!(traces.len() >= 298);
+    let traces = good_traces();
+    assert!(traces.len() >= 325);
     let verdicts = traces.iter().map(|trace| (&trace.name, replay(trace)));
     let failures: Vec<_> = verdicts.filter(|(_, verdict)| *verdict != Verdict::Matched).collect();
     assert!(failures.is_empty(), "{} failed: {:#?}", failures.len(), &failures[..failures.len().min(12)]);
@@ -84,10 +88,22 @@ fn faulty_traces_are_refused_for_their_own_fault() {
     }
 }
 
-/// A good trace is refused only where its result was luck: inside F5 or F6.
+/// These recordings name their fault first. F10 and F19 depend on timing, and F14 and F16 on the FPGA hosts.
+#[test]
+fn extra_faulty_traces_are_refused_where_a_call_shows_the_fault() {
+    for trace in load("extra/upstream-faults") {
+        let expected = match trace.suspected_cause.as_ref().unwrap().text[..3].parse().unwrap() {
+            Fault::F10 | Fault::F14 | Fault::F16 | Fault::F19 => Verdict::Skipped,
+            fault => Verdict::Refused(fault),
+        };
+        assert_eq!(replay(&trace), expected, "{}", trace.name);
+    }
+}
+
+/// A good trace is refused only where its result was luck: inside F5, F6 or F21.
 #[test]
 fn good_traces_are_not_refused() {
-    for trace in load("") {
+    for trace in good_traces() {
         let lucky = trace.name.contains("-mirrored") || trace.name.contains("n5-f32-c2048");
         let roster = trace.roster(None);
         for record in &trace.ranks {
@@ -95,7 +111,7 @@ fn good_traces_are_not_refused() {
                 let fault =
                     faults::check(&roster, record.rank, &call.call()).err().map(|refusal| refusal.fault);
                 assert!(
-                    fault.is_none_or(|fault| lucky && matches!(fault, Fault::F5 | Fault::F6)),
+                    fault.is_none_or(|fault| lucky && matches!(fault, Fault::F5 | Fault::F6 | Fault::F21)),
                     "{}: {fault:?}",
                     trace.name
                 );
@@ -107,7 +123,7 @@ fn good_traces_are_not_refused() {
 /// The refusals count messages by formula; the recordings show what they really are.
 #[test]
 fn refusals_count_the_recorded_messages() {
-    for trace in load("").iter().filter(|trace| trace.backend != Backend::CytRdma) {
+    for trace in good_traces().iter().filter(|trace| trace.backend != Backend::CytRdma) {
         let roster = trace.roster(None);
         for (from, record) in trace.ranks.iter().enumerate() {
             let mut counted = vec![0; trace.world_size];

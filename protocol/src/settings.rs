@@ -129,8 +129,22 @@ pub enum Fault {
     F13,
     /// Host-memory flags are swapped or stale.
     F14,
+    /// An input and an output of different types are confused.
+    F15,
+    /// An f16 wire is named for f16 buffers.
+    F16,
+    /// A receive spans a message that is no multiple of 64 bytes.
+    F17,
+    /// A tree reduce in host memory misplaces its spare buffers.
+    F18,
+    /// Another node's message interrupts a long eager one over RDMA.
+    F19,
+    /// Too many offers and dones are set aside.
+    F20,
+    /// A tree reduce offers a buffer that is in use.
+    F21,
     /// Rendezvous on TCP or UDP.
     U1,
-    /// A compressed alltoall.
+    /// An alltoall with compression or streams.
     U2,
 }

@@ -3,11 +3,13 @@
 use std::fmt::Write;
 
 use accl_protocol::Rank;
-use accl_protocol::call::Call;
-use accl_protocol::faults::F7_SLOTS;
+use accl_protocol::call::{Call, Types};
+use accl_protocol::element::DType;
+use accl_protocol::faults::{self, F7_SLOTS};
 use accl_protocol::group::Group;
 use accl_protocol::roster::Roster;
-use accl_protocol::schedule::{Algorithm, FirmwareAlgorithm};
+use accl_protocol::schedule::{Algorithm, FirmwareAlgorithm, Plan};
+use accl_protocol::settings::Fault;
 
 use super::{Core, Run};
 
@@ -72,10 +74,15 @@ fn suspects(core: &Core, roster: &Roster, run: &Run) -> Vec<String> {
         format!("a full receive pool, if an FPGA holds {buffers} messages that it has not asked for"),
         "an FPGA host that has not made the call, or that has other [firmware] settings".into(),
     ];
-    if run.plan.algorithm != Algorithm::Firmware(FirmwareAlgorithm::Eager) {
-        suspects.push("F10, if an FPGA took an early offer for another call's".into());
-    } else if core.emulated {
-        suspects.push("F9, if an emulator rank sends a transfer of four or more messages".into());
+    let Plan { call, rank, algorithm, .. } = run.plan;
+    let risks = faults::risks(roster, rank, &call, core.emulated);
+    suspects.extend(risks.iter().map(ToString::to_string));
+    let eager = algorithm == Algorithm::Firmware(FirmwareAlgorithm::Eager);
+    if !eager && risks.iter().all(|risk| risk.fault != Fault::F10) {
+        suspects.push("F10, if an FPGA took an offer of this call for an earlier one".into());
+    }
+    if call.types == Types::all(DType::F16) {
+        suspects.push("F16, if an FPGA host names an f16 wire for its f16 buffers".into());
     }
     suspects
 }

@@ -8,7 +8,7 @@ mod tuned;
 use std::fmt;
 
 pub use firmware::FirmwareAlgorithm;
-pub(crate) use firmware::{allreduce_piece, gather_fan_in, piece};
+pub(crate) use firmware::{allreduce_piece, bcast_is_flat, gather_fan_in, piece};
 pub use step::{Action, After, Buffer, Landing, Place, Round, Step};
 pub use tuned::{Method, TunedAlgorithm};
 

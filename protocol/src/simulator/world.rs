@@ -65,6 +65,11 @@ impl World {
         self.play(&mut queues).map_err(|flaw| Finding { seed: self.seed, flaw })
     }
 
+    /// The seed of its network.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
     /// What has crossed each link that was used, in order of sender and then receiver.
     pub fn traffic(&self) -> Vec<Traffic> {
         self.network.traffic()

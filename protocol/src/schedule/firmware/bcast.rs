@@ -16,7 +16,7 @@ pub(super) fn eager(role: &Role<'_>, index: usize, round: &mut Round) -> bool {
     len > 0
 }
 
-pub(super) fn is_flat(roster: &Roster) -> bool {
+pub(crate) fn is_flat(roster: &Roster) -> bool {
     roster.size() <= roster.firmware().tuning.bcast_flat_tree_max_ranks
 }
 

@@ -32,7 +32,7 @@ pub(super) fn rendezvous(role: &Role<'_>, round: &mut Round) {
         return;
     }
     let block = |rank| role.output.skip(rank * role.count);
-    let fan_in = gather_fan_in(role.roster, role.call);
+    let fan_in = gather_fan_in(role.roster, role.call).max(1);
     for (index, from) in role.others().enumerate() {
         // Each pull is two steps, the second of which takes the write.
         let freed =
@@ -46,7 +46,7 @@ pub(super) fn rendezvous(role: &Role<'_>, round: &mut Round) {
 pub(crate) fn gather_fan_in(roster: &Roster, call: &Call) -> usize {
     let tuning = roster.firmware().tuning;
     match call.count * call.types.full().width() > tuning.gather_flat_tree_max_bytes {
-        true => tuning.gather_flat_tree_max_fanin.max(1),
+        true => tuning.gather_flat_tree_max_fanin,
         false => roster.size() - 1,
     }
 }

@@ -15,6 +15,7 @@ mod reduce_scatter;
 mod scatter;
 
 pub(crate) use allreduce::allreduce_piece;
+pub(crate) use bcast::is_flat as bcast_is_flat;
 pub(crate) use gather::gather_fan_in;
 
 use super::{Role, Round};

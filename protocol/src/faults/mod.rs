@@ -1,0 +1,161 @@
+//! Refusing the calls that would hang an FPGA or make it return wrong data (`spec/faults.md`).
+//!
+//! The decision depends only on the roster and the call, so all CPU ranks reach the same one. The
+//! FPGAs are taken to make the same call, with the same types.
+
+mod eager;
+mod receives;
+mod rendezvous;
+mod risks;
+
+use std::fmt;
+
+pub use receives::{Receive, receives};
+pub use risks::{Risk, risks};
+
+use crate::Rank;
+use crate::call::{Call, Op};
+use crate::roster::Roster;
+use crate::schedule::{Algorithm, FirmwareAlgorithm};
+use crate::settings::Fault;
+
+/// An FPGA stops when the queue of F7 holds this many unread entries.
+pub const F7_SLOTS: usize = 16;
+
+/// Why a call is refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// The fault.
+    pub fault: Fault,
+    /// The FPGA that would have it, within the communicator.
+    pub rank: Rank,
+    /// What that FPGA would do.
+    pub effect: String,
+    /// How to avoid it, other than by changing the count.
+    pub advice: &'static str,
+    /// The nearest count at which the same call is safe.
+    pub safe_count: Option<usize>,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "firmware fault {}: FPGA rank {} {}. ", self.fault, self.rank, self.effect)?;
+        match self.safe_count {
+            Some(count) => write!(f, "The nearest safe count is {count}; or {}", self.advice),
+            None => write!(f, "To avoid it, {}", self.advice),
+        }
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// Refuses `call`, as made by `rank`, if it would lead an FPGA into a fault. The call must be valid.
+#[inline]
+pub fn check(roster: &Roster, rank: Rank, call: &Call) -> Result<(), Box<Refusal>> {
+    if !roster.has_fpga() {
+        return Ok(());
+    }
+    Inquiry::new(roster, rank, *call).run().map_err(|mut refusal| {
+        refusal.safe_count = nearest_safe_count(roster, rank, call);
+        refusal
+    })
+}
+
+/// Refuses the communicator `new` if an FPGA in it could take its messages for those of `other`.
+///
+/// An FPGA knows a message's communicator only by the sender's rank number (F11).
+pub fn check_overlap(new: &Roster, other: &Roster) -> Result<(), Box<Refusal>> {
+    if new.firmware().fixed_faults.contains(&Fault::F11) {
+        return Ok(());
+    }
+    for rank in (0..new.size()).filter(|&rank| new.is_fpga(rank)) {
+        let Some(alias) = other.seats().iter().position(|seat| seat.node == new.seats()[rank].node) else {
+            continue;
+        };
+        if let Some(number) =
+            (0..new.size().min(other.size())).find(|&number| number != rank && number != alias)
+        {
+            return Err(Box::new(Refusal {
+                fault: Fault::F11,
+                rank,
+                effect: format!(
+                    "would hear from a rank {number} in two communicators, and could swap their messages"
+                ),
+                advice: "keep the calls on the two apart in time, and state that when creating this one",
+                safe_count: None,
+            }));
+        }
+    }
+    Ok(())
+}
+
+fn nearest_safe_count(roster: &Roster, rank: Rank, call: &Call) -> Option<usize> {
+    let safe = |&count: &usize| {
+        let call = Call { count, ..*call };
+        count > 0 && roster.validate(&call).is_ok() && Inquiry::new(roster, rank, call).run().is_ok()
+    };
+    // F1 spares every multiple of the size. The other faults start at a limit, which bisection
+    // finds, and those of eager calls end where rendezvous begins.
+    let mut near = (1..=roster.size()).flat_map(|away| [call.count.saturating_sub(away), call.count + away]);
+    near.find(safe).or_else(|| {
+        let stride = if call.op == Op::Allreduce { roster.size() } else { 1 };
+        let (mut low, mut high) = (0, call.count.div_ceil(stride));
+        while high - low > 1 {
+            let middle = low.midpoint(high);
+            if safe(&(middle * stride)) { low = middle } else { high = middle }
+        }
+        let below = (low * stride..high * stride).rev().find(safe);
+        let rendezvous = Some(roster.firmware().max_eager_bytes / call.types.full().width() + 1).filter(safe);
+        below.into_iter().chain(rendezvous).min_by_key(|count| count.abs_diff(call.count))
+    })
+}
+
+type Verdict = Result<(), Box<Refusal>>;
+
+/// One call, as the rules see it.
+#[derive(Clone, Copy)]
+struct Inquiry<'a> {
+    roster: &'a Roster,
+    rank: Rank,
+    call: Call,
+    size: usize,
+    algorithm: Algorithm,
+}
+
+impl<'a> Inquiry<'a> {
+    fn new(roster: &'a Roster, rank: Rank, call: Call) -> Self {
+        Self { roster, rank, call, size: roster.size(), algorithm: Algorithm::choose(roster, &call) }
+    }
+
+    fn run(&self) -> Verdict {
+        match self.algorithm {
+            Algorithm::Firmware(FirmwareAlgorithm::Eager) => self.eager(),
+            Algorithm::Firmware(algorithm) => self.rendezvous(algorithm == FirmwareAlgorithm::Tree),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses if `applies`, the firmware has `fault`, and one of `ranks` is an FPGA.
+    fn refuse(
+        &self,
+        fault: Fault,
+        applies: bool,
+        ranks: impl IntoIterator<Item = Rank>,
+        advice: &'static str,
+        effect: impl FnOnce() -> String,
+    ) -> Verdict {
+        match self.victim(fault, applies, ranks) {
+            Some(rank) => Err(Box::new(Refusal { fault, rank, effect: effect(), advice, safe_count: None })),
+            None => Ok(()),
+        }
+    }
+
+    /// The first FPGA among `ranks`, if `applies` and the firmware has `fault`.
+    fn victim(&self, fault: Fault, applies: bool, ranks: impl IntoIterator<Item = Rank>) -> Option<Rank> {
+        if !applies || self.roster.firmware().fixed_faults.contains(&fault) {
+            return None;
+        }
+        ranks.into_iter().find(|&rank| self.roster.is_fpga(rank))
+    }
+}
