@@ -134,6 +134,8 @@ fn bad_calls_and_files_are_refused_with_nothing_sent_or_written() {
     folder.write("one", raw(&[1]));
     folder.write("text.npy", "1 2 3");
     folder.write("short.npy", &folder.read("f32.npy").unwrap()[..200]);
+    let vast = "{'descr': '<f4', 'fortran_order': True, 'shape': (4294967296, 4294967296)}\n";
+    folder.write("vast.npy", [b"\x93NUMPY\x01\x00", &[vast.len() as u8, 0][..], vast.as_bytes()].concat());
     folder.write("renamed", folder.read("f32.npy").unwrap());
     let files = folder.file_count();
     for (arguments, message) in [
@@ -144,6 +146,7 @@ fn bad_calls_and_files_are_refused_with_nothing_sent_or_written() {
         ("allgather --input f32.npy --dtype i32", "it holds f32, but the call is of i32"),
         ("allgather --input u8.npy", "it holds '|u1'"),
         ("allgather --input short.npy", "72 bytes of data, but f32 of shape [2, 3, 4] takes 96"),
+        ("allgather --input vast.npy", "it holds 0 bytes of data, but f32 of shape [4294967296, "),
         ("allgather --input text.npy", "does not start as a .npy file does"),
         ("allgather --input renamed --dtype f32", "must end in .npy"),
         ("allgather --input missing", "--input missing: cannot read it"),
