@@ -1,6 +1,7 @@
 //! How a command ends badly: a message and an exit status.
 
 use std::fmt::Display;
+use std::io;
 use std::process::ExitCode;
 
 use accl_peer::cluster::ClusterError;
@@ -25,6 +26,14 @@ impl Failure {
     /// A refusal before anything was sent.
     pub fn refused(cause: impl Display) -> Self {
         Self::Refused(cause.to_string())
+    }
+
+    /// A failure to print results. A reader that has left needs no message.
+    pub fn output(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::Reported(1),
+            _ => Self::failed(format!("cannot write to standard output: {error}")),
+        }
     }
 
     /// What to tell the user.

@@ -2,6 +2,8 @@
 
 mod bench;
 mod call;
+mod check;
+mod replay;
 mod run;
 mod supervise;
 
@@ -29,6 +31,8 @@ macro_rules! commands {
 commands! {
     Bench => bench,
     Call => call,
+    Check => check,
+    Replay => replay,
     Run => run,
     Supervise => supervise,
 }

@@ -1,6 +1,8 @@
 //! Tests that run the real `accl` binary.
 
 mod call;
+mod check;
+mod replay;
 mod run;
 
 use std::process::{Command, Output};

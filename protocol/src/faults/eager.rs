@@ -53,7 +53,7 @@ impl Inquiry<'_> {
         let last = self.call.count.checked_rem(piece).unwrap_or(0);
         let empty = last > 0 && last.div_ceil(size) * (size - 1) >= last;
         self.refuse(Fault::F1, empty, 0..size, "pad the buffer to a multiple of the ranks", || {
-            format!("would hang, since a piece of {last} elements leaves one of {size} ranks an empty share")
+            format!("would hang, since its last piece, with a count of {last}, leaves one of {size} ranks no share")
         })
     }
 
