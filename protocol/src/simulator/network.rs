@@ -119,7 +119,7 @@ struct Message {
 impl Network {
     pub fn new(roster: Arc<Roster>, seed: u64, label_bytes: usize) -> Self {
         let (size, rough, mut rng) = (roster.size(), seed != 0, Rng::with_seed(seed));
-        let capacity = if rough && rng.u8(..3) > 0 { WORD << rng.u8(..6) } else { usize::MAX };
+        let capacity = if seed.is_multiple_of(3) { usize::MAX } else { WORD << rng.u8(..6) };
         let slowness = (0..size).map(|_| if rough { 4 << (3 * rng.u8(..3)) } else { 1 }).collect();
         Self {
             roster,

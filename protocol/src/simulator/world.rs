@@ -44,8 +44,8 @@ impl World {
     /// The ranks of `roster`, which takes memory in proportion to the square of their number.
     ///
     /// Seed 0 gives an ideal network. With any other, some ranks are slow, messages are late, payloads
-    /// are cut anywhere, and links may be small. With an odd seed, links also act on
-    /// [`Hint`](crate::links::Hint)s as shared memory does, and a false one is a flaw.
+    /// are cut anywhere, and links are small unless the seed is a multiple of 3. With an odd seed, they
+    /// act on [`Hint`](crate::links::Hint)s as shared memory does, and a false one is a flaw.
     pub fn new(roster: &Roster, seed: u64) -> Self {
         Self::build(roster, seed, LABEL, |seat| seat.max_segment_size)
     }

@@ -120,7 +120,7 @@ fn any_case(op: Op, setup: &Setup, rng: &mut Rng) -> Case {
 /// on the way (H5).
 fn equal_the_reference(family: Family) {
     let rng = &mut Rng::with_seed(family as u64);
-    for size in (1..=17).flat_map(|size| std::iter::repeat_n(size, 4 + 160 / size)) {
+    for size in (1..=17).flat_map(|size| std::iter::repeat_n(size, 10 + 400 / size)) {
         let setup = any_setup(size, family, rng);
         let mut cases = COLLECTIVES.map(|op| any_case(op, &setup, rng));
         rng.shuffle(&mut cases);
@@ -193,6 +193,33 @@ fn labels_count_the_real_messages() {
         let traffic = Simulation::new(&roster, 0, case[0].0.call).unwrap().run(0).unwrap().traffic;
         assert_eq!(traffic, world.traffic(), "{:?}", case[0].0.call);
         assert_eq!(traffic.iter().map(|link| link.messages).sum::<usize>(), world.recorded().len());
+    }
+}
+
+/// A rank that cannot send holds only so many bytes for its peers. Labels never come near that
+/// limit, so this takes real sizes, on small links.
+#[test]
+fn large_tuned_calls_do_not_deadlock() {
+    const COUNT: usize = 3 << 18;
+    let input = vec![0; 3 * COUNT * 4];
+    let mut outputs = [(); 3].map(|()| input.clone());
+    for (size, hosts, shared_memory, crowded) in
+        [(2, 2, false, false), (3, 1, true, false), (3, 1, false, true), (3, 2, true, false)]
+    {
+        let mut setup = Setup::cpus(size, Family::Tuned);
+        setup.seats.iter_mut().for_each(|seat| (seat.host, seat.crowded) = (seat.node % hosts, crowded));
+        setup.medium.shared_memory = shared_memory;
+        let roster = setup.roster();
+        for (op, seed) in COLLECTIVES.into_iter().flat_map(|op| [(op, 1), (op, 2)]) {
+            let call = Call::new(op, if op == Op::Allreduce { 3 * COUNT } else { COUNT }, DType::I32);
+            let jobs = outputs[..size].iter_mut().enumerate().map(|(rank, output)| {
+                let (reads, writes) = call.lengths(rank, size);
+                let (input, output) = (&input[..reads * 4], &mut output[..writes * 4]);
+                let buffers = Buffers { input, output, ..Buffers::default() };
+                Job { rank, schedule: Plan::new(&roster, rank, call), buffers }
+            });
+            assert_eq!(World::new(&roster, seed).run(jobs), Ok(()), "{call} {setup:?}");
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::rosters::{COLLECTIVES, Setup, any_call, call, pick};
 
 /// Each size, as often as its cost allows, in place and not.
 fn cases() -> impl Iterator<Item = (usize, bool)> {
-    (1..=33usize).flat_map(|size| (0..2 * (24 / size).max(1)).map(move |case| (size, case % 2 == 1)))
+    (1..=33usize).flat_map(|size| (0..2 * (72 / size)).map(move |case| (size, case % 2 == 1)))
 }
 
 /// Proves `call` on a network that acts on hints and on one that does not.
