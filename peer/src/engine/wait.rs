@@ -136,7 +136,7 @@ impl Shared {
         let mut next = Duration::ZERO;
         if !core.closed {
             core.transport.progress();
-            if core.endpoint.sweep(&mut *core.transport, relieve) {
+            if core.endpoint.sweep(&mut *core.transport, relieve) | core.endpoint.take_news() {
                 sleepers.ring();
                 clock.idle = None;
             }
@@ -165,7 +165,7 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
     // Housekeeping may have taken input off a socket, where no sleep would see it.
     let own = waiter.attempt(engine);
     let Engine { core, requests, sleepers, .. } = &mut **engine;
-    if requests.advance(core) || own != Progress::Stuck {
+    if requests.advance(core) || own != Progress::Stuck || core.endpoint.take_news() {
         return sleepers.ring();
     }
     let Some((bell, mut nodes)) = sleepers.spare.pop().or_else(|| Some((Bell::new().ok()?, Vec::new())))

@@ -35,6 +35,8 @@ pub struct Endpoint {
     streams: Streams,
     next_address: u64,
     last_unique: u64,
+    /// See [`take_news`](Self::take_news).
+    news: bool,
 }
 
 #[derive(Debug)]
@@ -72,12 +74,19 @@ impl Endpoint {
             streams: Streams::default(),
             next_address: ADDRESSES.start,
             last_unique: 0,
+            news: false,
         }
     }
 
     /// What has arrived for this rank's streams.
     pub fn streams(&mut self) -> &mut Streams {
         &mut self.streams
+    }
+
+    /// Whether input has left a link for a call other than the one that read it, since this was last
+    /// asked. The links no longer show such input, so that call must be tried again before any sleep.
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.news)
     }
 
     /// The first few messages that are held from `node`, in words.

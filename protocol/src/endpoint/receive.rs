@@ -44,7 +44,10 @@ impl Endpoint {
             // A bound on the turns keeps one fast sender from occupying the caller.
             for _ in 0..256 {
                 let known = self.peers[from].failed[0].is_some();
-                match self.load(links, from) {
+                let between_messages = self.peers[from].current.is_none();
+                let loaded = self.load(links, from);
+                self.news |= between_messages && loaded == Ok(true);
+                match loaded {
                     Ok(true) if self.sweeps(from, relieve) && self.hold_current(links, from) == Ok(true) => {
                         moved = true
                     }
@@ -121,6 +124,7 @@ impl Endpoint {
         if self.held_bytes() + cost(bytes) > MAX_HELD_BYTES {
             return Err(Cause::Full { limit: MAX_HELD_BYTES });
         }
+        self.news = true;
         let peer = &mut self.peers[from];
         let Some(id) = header.stream else {
             peer.held.push(&mut self.pool, header, offset, bytes);
