@@ -106,6 +106,10 @@ impl<T, F: FnMut(&mut Streams) -> Option<T>> Waiter for Reader<F, T> {
         }
     }
 
+    fn sweeps(&self) -> bool {
+        true
+    }
+
     /// A link that lost or garbled data may have held this stream, so that is an error at once.
     fn check_deadline(&mut self, core: &mut Core, _: Instant) -> Duration {
         let (Ok(None), Some((node, cause))) = (&self.outcome, core.endpoint.stream_failure()) else {

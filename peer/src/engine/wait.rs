@@ -33,6 +33,11 @@ pub(crate) trait Waiter {
         Duration::MAX
     }
 
+    /// Whether it takes every message off the links, and so must wake for any.
+    fn sweeps(&self) -> bool {
+        false
+    }
+
     /// The call that only this thread can advance.
     fn run(&self) -> Option<&Run> {
         None
@@ -132,7 +137,8 @@ impl Shared {
         }
         clock.tidied = now;
         let Engine { core, requests, sleepers, .. } = &mut **engine;
-        let relieve = waiter.run().into_iter().chain(requests.heads()).any(Run::send_blocked);
+        let relieve =
+            waiter.sweeps() || waiter.run().into_iter().chain(requests.heads()).any(Run::send_blocked);
         let mut next = Duration::ZERO;
         if !core.closed {
             core.transport.progress();
