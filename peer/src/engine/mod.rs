@@ -77,6 +77,8 @@ struct Comm {
     order: Order,
     /// The first failure, after which the ranks are out of step for good.
     poison: Option<Error>,
+    /// The first refusal, which poisons only the calls issued after it.
+    refusal: Option<Error>,
     /// Its handle, and its calls that are not over.
     users: usize,
 }
@@ -156,7 +158,7 @@ impl Core {
             self.comms.push(None);
             self.comms.len() - 1
         });
-        self.comms[index] = Some(Comm { group, order, poison: None, users: 1 });
+        self.comms[index] = Some(Comm { group, order, poison: None, refusal: None, users: 1 });
         index
     }
 

@@ -16,6 +16,9 @@ use crate::{Error, ErrorKind, Result};
 /// A wait logs whom it awaits after this long.
 const SLOW: Duration = Duration::from_secs(10);
 
+/// What a later call says before the first cause.
+const POISONED: &str = "the communicator failed earlier";
+
 /// A call whose buffers have been checked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Task {
@@ -49,10 +52,12 @@ impl Run {
         let context = |error: Error| error.within(report::call(&comm.group, call));
         roster.validate(call).map_err(|invalid| context(Error::new(ErrorKind::Invalid, invalid)))?;
         if roster.has_fpga() && comm.poison.is_none() {
-            if let Err(refusal) = faults::check(roster, rank, call) {
+            if let Some(refusal) = &comm.refusal {
+                return Err(context(refusal.clone().within(POISONED)));
+            } else if let Err(refusal) = faults::check(roster, rank, call) {
                 // The FPGAs may have started the call all the same.
                 let error = context(Error::refused(*refusal));
-                comm.poison = Some(error.clone());
+                comm.refusal = Some(error.clone());
                 return Err(error);
             } else if call.op != Op::StreamPut {
                 faults::receives(roster, rank, call, |receive| {
@@ -142,7 +147,7 @@ impl Run {
         core.check_open()?;
         let comm = comm(&mut core.comms, self.comm);
         if let Some(poison) = &comm.poison {
-            return Err(poison.clone().within("the communicator failed earlier"));
+            return Err(poison.clone().within(POISONED));
         }
         let machine = match &mut self.machine {
             Some(machine) => machine,
