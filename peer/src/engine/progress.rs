@@ -86,6 +86,11 @@ impl Shared {
                 engine.background.urgent = false;
                 self.wait(&mut engine, Patience::Background, &mut Needed);
             } else if called {
+                if needed {
+                    // Calls that end at their first attempt do nothing for requests or other links.
+                    self.wait(&mut engine, Patience::Within(Duration::ZERO), &mut Glance);
+                    engine.background.called = false;
+                }
                 engine.background.urgent &= !engine.requests.is_empty();
                 self.standby.wait_for(&mut engine, tick);
             } else {
@@ -99,6 +104,15 @@ impl Shared {
 
 fn has_work(engine: &Engine) -> bool {
     !engine.requests.is_empty() || engine.core.transport.lossy()
+}
+
+/// Lasts for as long as its patience.
+struct Glance;
+
+impl Waiter for Glance {
+    fn attempt(&mut self, _: &mut Engine) -> Progress {
+        Progress::Stuck
+    }
 }
 
 /// Lasts until there is no work, or the application is back.
