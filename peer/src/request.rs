@@ -61,6 +61,8 @@ struct State<I, O> {
     operation: Option<Operation<I, O>>,
     outcome: Result<Duration>,
     waker: Option<Waker>,
+    /// Whether the request has been dropped.
+    dropped: bool,
 }
 
 impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
@@ -70,7 +72,8 @@ impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
         task: Result<Task>,
         operation: Operation<I, O>,
     ) -> Self {
-        let state = State { operation: Some(operation), outcome: Ok(Duration::ZERO), waker: None };
+        let state =
+            State { operation: Some(operation), outcome: Ok(Duration::ZERO), waker: None, dropped: false };
         let slot =
             Arc::new(Slot { over: AtomicBool::new(false), issued: Instant::now(), state: Mutex::new(state) });
         let mut engine = session.0.engine.lock();
@@ -79,7 +82,7 @@ impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
         });
         match run {
             Ok(run) => engine.submit(run, slot.clone()),
-            Err(error) => slot.finish(Err(error)),
+            Err(error) => _ = slot.finish(Err(error)),
         }
         drop(engine);
         Self { session, slot }
@@ -145,6 +148,18 @@ impl<I, O> Future for Request<I, O> {
     }
 }
 
+impl<I, O> Drop for Request<I, O> {
+    fn drop(&mut self) {
+        let mut state = self.slot.state.lock();
+        state.dropped = true;
+        let unseen = state.operation.as_ref().and_then(|_| state.outcome.clone().err());
+        drop(state);
+        if let Some(error) = unseen {
+            self.session.0.engine.lock().note_unseen(error);
+        }
+    }
+}
+
 impl<I, O> Slot<I, O> {
     fn is_over(&self) -> bool {
         self.over.load(Ordering::Acquire)
@@ -158,12 +173,15 @@ impl<I: Input + Send, O: Output + Send> Work for Slot<I, O> {
         }
     }
 
-    fn finish(&self, outcome: Result<()>) {
+    fn finish(&self, outcome: Result<()>) -> bool {
         let mut state = self.state.lock();
         state.outcome = outcome.map(|()| self.issued.elapsed());
         self.over.store(true, Ordering::Release);
-        let waker = state.waker.take();
-        drop(state);
+        !state.dropped
+    }
+
+    fn wake(&self) {
+        let waker = self.state.lock().waker.take();
         waker.into_iter().for_each(Waker::wake);
     }
 }

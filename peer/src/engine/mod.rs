@@ -140,6 +140,7 @@ impl Shared {
         requests.advance(core);
         sleepers.ring();
         core.transport.close();
+        requests::settle(&mut engine);
         self.stop_background(engine);
         unseen.map_or(Ok(()), Err)
     }

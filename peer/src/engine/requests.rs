@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use accl_protocol::call::Op;
 use accl_protocol::machine::{Buffers, Progress};
+use parking_lot::MutexGuard;
 
 use super::{Core, Engine, Run, Waiter};
 use crate::{Error, Result};
@@ -14,13 +15,19 @@ use crate::{Error, Result};
 pub(crate) trait Work: Send + Sync {
     fn with_buffers(&self, advance: &mut dyn FnMut(Buffers<'_>));
 
-    fn finish(&self, outcome: Result<()>);
+    /// Stores the outcome, and says whether anyone is left to see it.
+    fn finish(&self, outcome: Result<()>) -> bool;
+
+    /// Wakes the task that awaits the outcome.
+    fn wake(&self);
 }
 
 /// The requests that are not over, in a queue for each lane that has any. Only heads can run.
 #[derive(Default)]
 pub(super) struct Requests {
     lanes: Vec<VecDeque<(Run, Arc<dyn Work>)>>,
+    /// The requests that have ended, until [`settle`].
+    over: Vec<Arc<dyn Work>>,
     /// The first failure of a request that had been dropped.
     unseen: Option<Error>,
 }
@@ -40,10 +47,15 @@ impl Engine {
                 self.sleepers.ring();
                 match progress {
                     Ok(Progress::Stuck | Progress::Moved) => lanes.push(VecDeque::from([(run, work)])),
-                    over => work.finish(over.map(drop)),
+                    over => _ = work.finish(over.map(drop)),
                 }
             }
         }
+    }
+
+    /// Keeps the failure of a request that was dropped after its end.
+    pub fn note_unseen(&mut self, error: Error) {
+        note(&mut self.requests.unseen, error);
     }
 }
 
@@ -91,12 +103,10 @@ impl Requests {
                     Ok(false) => return true,
                     over => over.map(drop),
                 };
-                if let (Err(error), 1) = (&outcome, Arc::strong_count(work)) {
-                    tracing::warn!("a request failed after it was dropped: {error}");
-                    self.unseen.get_or_insert_with(|| error.clone());
+                if let (false, Err(error)) = (work.finish(outcome.clone()), outcome) {
+                    note(&mut self.unseen, error);
                 }
-                work.finish(outcome);
-                lane.pop_front();
+                self.over.extend(lane.pop_front().map(|(_, work)| work));
             }
             false
         });
@@ -111,6 +121,21 @@ impl Waiter for Owed {
         let owed = engine.requests.heads().any(|run| run.plan.call.op != Op::Recv);
         if owed { Progress::Stuck } else { Progress::Done }
     }
+}
+
+/// Wakes the tasks of the requests that have ended, and drops the buffers that nobody wants back.
+///
+/// Both run the application's code, which may use this rank, so the lock is let go meanwhile.
+#[inline]
+pub(super) fn settle(engine: &mut MutexGuard<'_, Engine>) {
+    while let Some(work) = engine.requests.over.pop() {
+        MutexGuard::unlocked(engine, move || work.wake());
+    }
+}
+
+fn note(unseen: &mut Option<Error>, error: Error) {
+    tracing::warn!("a request that was dropped has failed: {error}");
+    unseen.get_or_insert(error);
 }
 
 fn advance(run: &mut Run, work: &dyn Work, core: &mut Core) -> Result<Progress> {

@@ -8,6 +8,7 @@ use accl_protocol::machine::Progress;
 use accl_transports::{Bell, Watch};
 use parking_lot::MutexGuard;
 
+use super::requests::settle;
 use super::{Core, Engine, Run, Shared};
 
 /// Tries between looks at the clock, when spinning and when yielding.
@@ -79,6 +80,7 @@ impl Shared {
         let (mut tries, mut yielding) = (0, self.crowded || !caller);
         let mut clock: Option<Clock> = None;
         let done = loop {
+            settle(engine);
             let progress = waiter.attempt(engine);
             if progress == Progress::Done {
                 break true;
@@ -113,6 +115,7 @@ impl Shared {
         };
         engine.sleepers.ring();
         self.leave(engine, caller);
+        settle(engine);
         done
     }
 
