@@ -304,8 +304,10 @@ impl fmt::Display for Call {
         if self.op.reduces() {
             write!(f, " ({})", self.function)?;
         }
-        write!(f, " of {} {}", self.count, self.types.full())?;
-        if self.types.wire != self.types.full() {
+        // An invalid mix of types has no uncompressed type.
+        let dtype = if self.types.input == DType::F16 { self.types.full() } else { self.types.input };
+        write!(f, " of {} {dtype}", self.count)?;
+        if self.types.wire != dtype {
             write!(f, " as {}", self.types.wire)?;
         }
         match self.op {
