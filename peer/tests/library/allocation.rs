@@ -16,7 +16,7 @@ fn steady_state_allocates_nothing() {
             let allocations = allocation_counter::measure(|| round(&world, &input, &mut output));
             clean[0] |= i32::from(allocations.count_total == 0);
             let mut ranks = [0];
-            world.allreduce(&clean, &mut ranks, Sum).unwrap();
+            world.allreduce(clean, &mut ranks, Sum).unwrap();
             if ranks == [3] {
                 return;
             }

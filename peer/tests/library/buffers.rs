@@ -12,15 +12,15 @@ fn wrong_arguments_are_named_and_poison_nothing() {
     run([cluster(2, TransportKind::Shm, Family::Tuned)], |world| {
         let (four, mut three, rank) = ([1.0f32; 4], [0.0f32; 3], format!("rank {}: ", world.rank()));
         let invalid = |result, words: &str| assert!(fails(result, Invalid, &[&rank, words]).sent_nothing());
-        invalid(world.allreduce(&four, &mut three, Sum), "the output holds 3 elements, but the call needs 4");
-        invalid(world.allgather(&four, &mut three), "needs 8: 4 for each of 2 ranks");
+        invalid(world.allreduce(four, &mut three, Sum), "the output holds 3 elements, but the call needs 4");
+        invalid(world.allgather(four, &mut three), "needs 8: 4 for each of 2 ranks");
         invalid(world.alltoall_in_place(&mut three), "holds 3 elements");
-        invalid(world.combine(&three, &four, [0.0f32; 3], Sum), "the second operand holds 4 elements");
-        invalid(world.send(&four, 2, 0), "there is no rank 2 in a communicator of 2");
+        invalid(world.combine(three, four, [0.0f32; 3], Sum), "the second operand holds 4 elements");
+        invalid(world.send(four, 2, 0), "there is no rank 2 in a communicator of 2");
         invalid(world.recv(&mut three, usize::MAX, 0), "there is no rank");
         invalid(world.bcast(&mut three, 5), "there is no rank 5");
-        invalid(world.stream_put(&four, 0, 247), "stream id 247");
-        invalid(world.allreduce(&four, [0i32; 4], Sum), "f32 and i32 cannot be mixed");
+        invalid(world.stream_put(four, 0, 247), "stream id 247");
+        invalid(world.allreduce(four, [0i32; 4], Sum), "f32 and i32 cannot be mixed");
         invalid(world.run(op::copy([1i32], [0]).compressed()), "1 i32 as f16: i32 and f16 cannot be mixed");
         invalid(world.send(Untyped(DType::F64, [0; 12]), 0, 0), "12 bytes, which are no whole number of f64");
         invalid(world.bcast(Streamed::<f32>::new(0, 4), 0), "a stream cannot be the buffer");
@@ -39,11 +39,11 @@ fn a_rank_may_leave_out_the_buffer_that_it_does_not_use() {
         if world.rank() == 1 {
             world.scatter([1i64, 2, 3, 4], &mut block, 1).unwrap();
             let mut total = [0i64; 2];
-            world.reduce(&block, &mut total, 1, Sum).unwrap();
+            world.reduce(block, &mut total, 1, Sum).unwrap();
             assert_eq!(total, [4, 6]);
         } else {
             world.scatter((), &mut block, 1).unwrap();
-            world.reduce(&block, (), 1, Sum).unwrap();
+            world.reduce(block, (), 1, Sum).unwrap();
         }
     });
 }
