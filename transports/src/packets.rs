@@ -12,7 +12,7 @@ pub(crate) const MAX_PACKET: usize = 4096;
 pub(crate) const MIN_PACKET: usize = 2 * WORD;
 
 /// Bytes that may wait to be sent to one FPGA.
-const CAPACITY: usize = 128 << 10;
+const CAPACITY: usize = 256 << 10;
 
 /// The sending side of a link that cuts messages into a buffer of bounded size.
 pub(crate) trait Sender {
@@ -47,20 +47,20 @@ pub(crate) struct Packets {
     /// Payload bytes of the current message that were cut already.
     cut: usize,
     packet: usize,
-    /// Every packet's size is made a multiple of this.
-    granule: usize,
+    padded: bool,
 }
 
 impl Packets {
-    /// Cuts packets of at most `limit` bytes, each padded to a multiple of `granule`.
-    pub fn new(limit: usize, granule: usize) -> Self {
+    /// Cuts packets of at most `limit` bytes, which are `padded` to whole words or not.
+    pub fn new(limit: usize, padded: bool) -> Self {
         let packet = limit.min(MAX_PACKET) / WORD * WORD;
         assert!(packet >= MIN_PACKET, "the caller checks that the route carries two words");
         let sizes = VecDeque::with_capacity(CAPACITY / WORD);
-        Self { bytes: Vec::with_capacity(CAPACITY), sent: 0, sizes, cut: 0, packet, granule }
+        Self { bytes: Vec::with_capacity(CAPACITY), sent: 0, sizes, cut: 0, packet, padded }
     }
 
     /// Cuts as much of a message as there is room for.
+    #[inline]
     pub fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
         if payload.is_empty() {
             return Err(LinkError::System(
@@ -69,15 +69,19 @@ impl Packets {
         }
         let mut taken = Taken::Nothing;
         while self.bytes.len() + self.packet <= CAPACITY {
-            let start = self.bytes.len();
+            let mut size = 0;
             if self.cut == 0 {
                 self.bytes.extend_from_slice(&Header { stamp: Stamp::default(), ..*header }.encode());
+                size = WORD;
             }
             let rest = &payload[self.cut..];
-            let len = rest.len().min(self.packet - (self.bytes.len() - start));
+            let len = rest.len().min(self.packet - size);
             self.bytes.extend_from_slice(&rest[..len]);
-            let size = (self.bytes.len() - start).next_multiple_of(self.granule);
-            self.bytes.resize(start + size, 0);
+            size += len;
+            if self.padded && !size.is_multiple_of(WORD) {
+                self.bytes.extend_from_slice(&[0; WORD][size % WORD..]);
+                size = size.next_multiple_of(WORD);
+            }
             self.sizes.push_back(size);
             if len == rest.len() {
                 self.cut = 0;

@@ -29,7 +29,12 @@ pub(super) struct CpuLink {
 }
 
 impl CpuLink {
-    pub fn new(socket: Arc<TcpStream>) -> Self {
+    pub fn new(socket: Arc<TcpStream>, same_host: bool) -> Self {
+        if same_host {
+            // Nothing congests within a host, and a default such as BBR paces large messages with timers.
+            // A refusal costs only speed.
+            let _ = net::sockopt::set_tcp_congestion(&*socket, "reno");
+        }
         Self {
             reader: Reader::new(socket),
             batch: Vec::with_capacity(BATCH),

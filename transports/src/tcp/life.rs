@@ -30,7 +30,9 @@ impl Listening for Tcp {
                         link.dialled(socket)
                             .map_err(|error| self.network.unusable(dial.node, error.to_string()))?;
                     }
-                    (Some(socket), link) => *link = Link::Cpu(CpuLink::new(socket)),
+                    (Some(socket), link) => {
+                        *link = Link::Cpu(CpuLink::new(socket, self.network.is_neighbour(dial.node)))
+                    }
                 }
             }
             let unheard =
@@ -81,7 +83,10 @@ impl Tcp {
                     .write_all(&Greeting::encode(network, node))
                     .map_err(|error| error.to_string())?;
                 match &verdict {
-                    Ok(()) => links[node] = Link::Cpu(CpuLink::new(caller.word.socket.clone())),
+                    Ok(()) => {
+                        links[node] =
+                            Link::Cpu(CpuLink::new(caller.word.socket.clone(), network.is_neighbour(node)))
+                    }
                     Err(reason) if awaited => result = Err(network.unusable(node, reason)),
                     Err(_) => {}
                 }

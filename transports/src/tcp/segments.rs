@@ -44,7 +44,7 @@ impl Segments {
         sockopt::set_tcp_keepcnt(&*socket, PROBES)?;
         Ok(Self {
             socket,
-            packets: Packets::new(segment, 1),
+            packets: Packets::new(segment, false),
             room: 0,
             stalled: None,
             probing: false,

@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
-use accl_protocol::header::{Header, WORD};
+use accl_protocol::header::Header;
 use accl_protocol::links::{LinkError, Taken};
 use socket2::SockAddr;
 
@@ -40,7 +40,7 @@ impl Paced {
         Self {
             port,
             to: network.members[node].address.into(),
-            packets: Packets::new(room, WORD),
+            packets: Packets::new(room, true),
             burst: network.rx_buffer_count.clamp(1, SEND_DATAGRAMS),
             seconds_per_byte: 8.0 / network.pacing_rate.max(1) as f64,
             due: Instant::now(),
@@ -73,6 +73,7 @@ impl Paced {
 }
 
 impl Sender for Paced {
+    #[inline]
     fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
         self.packets.take(header, payload)
     }
