@@ -1,0 +1,88 @@
+//! The socket transports against bare socket loops, on loopback. `docs/transports.md` has the method.
+//!
+//! `cargo bench -p accl-benches --bench links [-- FILTER]` runs the cases whose names contain FILTER.
+
+mod bare;
+mod fpga;
+mod pingpong;
+
+use std::sync::Barrier;
+use std::time::Instant;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// Rounds of each side, which take turns. The first is a warm-up.
+const ROUNDS: usize = 22;
+
+/// One thread's part in a round.
+type Part = Box<dyn FnMut() + Send>;
+
+/// The same work, done through the product and by a bare loop.
+struct Contest {
+    ours: [Part; 2],
+    bare: [Part; 2],
+}
+
+fn main() {
+    let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
+    println!("{:<28} {:>14} {:>14} {:>6} {:>7}", "case", "ours", "bare", "ratio", "target");
+    for case in fpga::cases().filter(|case| case.to_string().contains(&filter)) {
+        let [ours, bare, ratio] = case.contest().run();
+        let [ours, bare] = [ours, bare].map(|seconds| case.round_bytes() as f64 / seconds / 1e9);
+        let verdict = verdict(1.0 / ratio >= 0.9);
+        println!(
+            "{:<28} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= 0.9 {verdict}",
+            case.to_string(),
+            1.0 / ratio
+        );
+    }
+    for bytes in [8, 1024, 65_536] {
+        let name = format!("tcp pingpong {bytes}");
+        if name.contains(&filter) {
+            let [ours, bare, ratio] = pingpong::contest(bytes).run();
+            let [ours, bare] = [ours, bare].map(|seconds| seconds * 1e6 / (2 * pingpong::TRIPS) as f64);
+            println!(
+                "{name:<28} {ours:>11.2} us {bare:>11.2} us {ratio:>6.2}  <= 1.1 {}",
+                verdict(ratio <= 1.1)
+            );
+        }
+    }
+}
+
+impl Contest {
+    /// The median seconds of our rounds and of the bare ones, and the median ratio of neighbouring rounds.
+    fn run(mut self) -> [f64; 3] {
+        let rounds: Vec<_> = (0..ROUNDS).map(|_| (round(&mut self.ours), round(&mut self.bare))).collect();
+        let median = |figure: fn(&(f64, f64)) -> f64| {
+            let mut figures: Vec<_> = rounds[1..].iter().map(figure).collect();
+            figures.sort_by(f64::total_cmp);
+            figures[figures.len() / 2]
+        };
+        [median(|round| round.0), median(|round| round.1), median(|round| round.0 / round.1)]
+    }
+}
+
+/// Runs each part on a core of its own, and returns the seconds that the slower took.
+fn round(parts: &mut [Part; 2]) -> f64 {
+    let allowed = sched_getaffinity(None).unwrap();
+    let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    let start = &Barrier::new(2);
+    std::thread::scope(|scope| {
+        let threads = parts.each_mut().map(|part| {
+            let mut core = CpuSet::new();
+            core.set(cores.next().expect("this benchmark needs two cores"));
+            scope.spawn(move || {
+                sched_setaffinity(None, &core).unwrap();
+                start.wait();
+                let began = Instant::now();
+                part();
+                began.elapsed().as_secs_f64()
+            })
+        });
+        threads.map(|thread| thread.join().unwrap()).into_iter().fold(0.0, f64::max)
+    })
+}
+
+fn verdict(met: bool) -> &'static str {
+    if met { "met" } else { "MISSED" }
+}
