@@ -233,7 +233,7 @@ impl fmt::Display for Case {
     }
 }
 
-fn network([cpu, fpga]: [SocketAddr; 2]) -> Network {
+pub fn network([cpu, fpga]: [SocketAddr; 2]) -> Network {
     Network {
         local: 0,
         members: vec![

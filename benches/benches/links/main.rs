@@ -25,24 +25,27 @@ struct Contest {
 
 fn main() {
     let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
-    println!("{:<28} {:>14} {:>14} {:>6} {:>7}", "case", "ours", "bare", "ratio", "target");
+    println!("{:<30} {:>14} {:>14} {:>6} {:>7}", "case", "ours", "bare", "ratio", "target");
     for case in fpga::cases().filter(|case| case.to_string().contains(&filter)) {
         let [ours, bare, ratio] = case.contest().run();
         let [ours, bare] = [ours, bare].map(|seconds| case.round_bytes() as f64 / seconds / 1e9);
         let verdict = verdict(1.0 / ratio >= 0.9);
         println!(
-            "{:<28} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= 0.9 {verdict}",
+            "{:<30} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= 0.9 {verdict}",
             case.to_string(),
             1.0 / ratio
         );
     }
-    for bytes in [8, 1024, 65_536] {
-        let name = format!("tcp pingpong {bytes}");
+    let layers = [("library", pingpong::library as pingpong::Players), ("link", pingpong::link)];
+    for (bytes, (layer, players)) in
+        [8, 1024, 65_536].into_iter().flat_map(|bytes| layers.map(|layer| (bytes, layer)))
+    {
+        let name = format!("tcp pingpong {layer} {bytes}");
         if name.contains(&filter) {
-            let [ours, bare, ratio] = pingpong::contest(bytes).run();
+            let [ours, bare, ratio] = Contest { ours: players(bytes), bare: pingpong::bare(bytes) }.run();
             let [ours, bare] = [ours, bare].map(|seconds| seconds * 1e6 / (2 * pingpong::TRIPS) as f64);
             println!(
-                "{name:<28} {ours:>11.2} us {bare:>11.2} us {ratio:>6.2}  <= 1.1 {}",
+                "{name:<30} {ours:>11.2} us {bare:>11.2} us {ratio:>6.2}  <= 1.1 {}",
                 verdict(ratio <= 1.1)
             );
         }

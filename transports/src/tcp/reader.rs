@@ -17,8 +17,8 @@ use crate::route::link_error;
 /// The most bytes read at once: a run that stays in the second-level cache while it is reduced.
 const RUN: usize = 256 << 10;
 
-/// How far to read into a message that may be large. Any small message fits.
-const GLANCE: usize = WORD + LARGE;
+/// How far to read into a message that may be large. Up to here, a copy costs less than a second system call.
+const GLANCE: usize = WORD + (64 << 10);
 
 /// The receiving side of a connection.
 pub(super) struct Reader {
