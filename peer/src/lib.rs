@@ -58,3 +58,7 @@ pub use request::{Failed, Finished, Request};
 pub use shared_buffer::SharedBuffer;
 pub use startup::{Listener, init, join, listen};
 pub use stream::Stream;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/library.md")]
+struct Guide;
