@@ -133,7 +133,7 @@ impl From<ClusterError> for Error {
 impl From<StartError> for Error {
     fn from(error: StartError) -> Self {
         let kind = match error {
-            StartError::Unusable { .. } => ErrorKind::Config,
+            StartError::Unusable { .. } | StartError::NoEndpoints => ErrorKind::Config,
             StartError::Unreached { .. } => ErrorKind::TimedOut,
             _ => ErrorKind::System,
         };

@@ -1,24 +1,19 @@
 //! What CPU ranks tell each other at start-up (X2). Nothing of it goes to an FPGA.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::Node;
-use accl_protocol::header::{Header, Kind};
-use accl_protocol::links::{Hint, LinkError, Taken};
 use accl_protocol::settings::RankKind;
-use accl_transports::{Transport, Watch};
+use accl_transports::{SwapError, Transport};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Rdma, TransportKind};
 use crate::{Error, ErrorKind, Result};
 
 /// Changes whenever ranks of two releases could not work together: with the `tuned` table, for one.
 const VERSION: u32 = 1;
-
-/// The longest greeting, which holds a cluster file.
-const MAX_BYTES: usize = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Greeting {
@@ -74,6 +69,11 @@ pub(crate) fn exchange(cluster: &Cluster, local: Node, transport: &mut dyn Trans
 fn shared_settings(cluster: &Cluster) -> String {
     let mut cluster = cluster.clone();
     (cluster.timeout, cluster.linger, cluster.pacing_rate) = (Duration::from_secs(1), Duration::ZERO, 1);
+    cluster.rdma = Rdma::default();
+    // Ranks with and without an RDMA card speak one protocol (Q13).
+    if cluster.transport == TransportKind::Verbs {
+        cluster.transport = TransportKind::Roce;
+    }
     cluster.to_toml()
 }
 
@@ -98,79 +98,13 @@ fn swap(
     text: &[u8],
     timeout: Duration,
 ) -> Result<Vec<Vec<u8>>> {
-    let start = Instant::now();
-    let mut swaps: Vec<Swap> = peers.iter().map(|&node| Swap { node, ..Swap::default() }).collect();
-    loop {
-        transport.progress();
-        let mut missing = None;
-        for swap in &mut swaps {
-            let (node, lost) = (swap.node, ErrorKind::PeerLost);
-            if !swap
-                .advance(transport, text)
-                .map_err(|error| Error::new(lost, format!("greeting rank {node}: {error}")))?
-            {
-                missing.get_or_insert(node);
-            }
-        }
-        let Some(node) = missing else { return Ok(swaps.into_iter().map(|swap| swap.received).collect()) };
-        let Some(left) = timeout.checked_sub(start.elapsed()) else {
-            return Err(Error::new(
+    accl_transports::swap(transport, peers, |_| text, timeout).map_err(
+        |SwapError { node, cause }| match cause {
+            Some(cause) => Error::new(ErrorKind::PeerLost, format!("greeting rank {node}: {cause}")),
+            None => Error::new(
                 ErrorKind::TimedOut,
                 format!("rank {node} did not greet this rank within {timeout:?}"),
-            ));
-        };
-        let mut watch = Watch::new(left);
-        let reading = |node| peers.binary_search(&node).is_ok_and(|at| !swaps[at].has_received());
-        transport.watch(&reading, &mut watch);
-        watch.sleep();
-    }
-}
-
-#[derive(Default)]
-struct Swap {
-    node: Node,
-    sent: bool,
-    flushed: bool,
-    expected: Option<usize>,
-    received: Vec<u8>,
-}
-
-impl Swap {
-    /// Does what can be done now, and says whether both directions are over.
-    fn advance(&mut self, transport: &mut dyn Transport, text: &[u8]) -> Result<bool, LinkError> {
-        let header = Header { kind: Kind::Hello, count: text.len() as u32, ..Header::default() };
-        while !self.sent {
-            match transport.send(self.node, &header, text, Hint::default())? {
-                Taken::Nothing => break,
-                taken => self.sent = taken == Taken::All,
-            }
-        }
-        if !self.flushed {
-            self.flushed = transport.flush(self.node)? && self.sent;
-        }
-        if self.expected.is_none() {
-            self.expected = match transport.header(self.node)? {
-                Some(header) if header.kind != Kind::Hello || header.payload_len() > MAX_BYTES => {
-                    return Err(LinkError::Malformed(
-                        "its first message is no greeting; is it an FPGA?".into(),
-                    ));
-                }
-                header => header.map(|header| header.payload_len()),
-            };
-        }
-        while self.expected.is_some() && !self.has_received() {
-            let bytes = transport.payload(self.node)?;
-            let len = bytes.len();
-            if len == 0 {
-                break;
-            }
-            self.received.extend_from_slice(bytes);
-            transport.consume(self.node, len)?;
-        }
-        Ok(self.flushed && self.has_received())
-    }
-
-    fn has_received(&self) -> bool {
-        self.expected == Some(self.received.len())
-    }
+            ),
+        },
+    )
 }

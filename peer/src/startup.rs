@@ -9,6 +9,7 @@ use accl_protocol::schedule::Algorithm;
 use accl_protocol::settings::RankKind;
 use accl_protocol::{Node, Rank};
 use accl_transports::emulator::{self, Backend};
+use accl_transports::rdma::ENDPOINT_BYTES;
 use accl_transports::{Listening, Member, Network};
 
 use crate::cluster::{self, Cluster, TransportKind};
@@ -38,6 +39,7 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
         TransportKind::Auto => accl_transports::auto::listen(&network),
         TransportKind::Shm => accl_transports::shm::listen(&network),
         TransportKind::Tcp => accl_transports::tcp::listen(&network),
+        TransportKind::Roce => accl_transports::roce::listen(&network, &cluster.rdma),
         TransportKind::EmulatorTcp => emulator::listen(&network, Backend::Tcp),
         TransportKind::EmulatorUdp => emulator::listen(&network, Backend::Udp),
         TransportKind::EmulatorRdma => emulator::listen(&network, Backend::CytRdma),
@@ -55,6 +57,22 @@ pub struct Listener {
 }
 
 impl Listener {
+    /// This rank's end of its RDMA connection to `rank`, as the record that Coyote's hosts exchange.
+    ///
+    /// An FPGA's host needs it before [`connect`](Self::connect). CPU ranks exchange theirs by themselves.
+    pub fn export_endpoint(&mut self, rank: Rank) -> Result<[u8; ENDPOINT_BYTES]> {
+        self.check_other(rank)?;
+        Ok(self.listening.export(rank)?)
+    }
+
+    /// Connects this rank's end to the `endpoint` that the host of the FPGA `rank` has sent.
+    ///
+    /// That of a CPU rank is checked and not used, so that a program can treat all ranks alike.
+    pub fn import_endpoint(&mut self, rank: Rank, endpoint: &[u8]) -> Result<()> {
+        self.check_other(rank)?;
+        Ok(self.listening.import(rank, endpoint)?)
+    }
+
     /// Reaches every other rank, and checks that the CPU ranks among them have the same cluster.
     pub fn connect(self) -> Result<Communicator> {
         let Self { cluster, rank, listening } = self;
@@ -68,6 +86,17 @@ impl Listener {
         let shared = Shared::new(cluster, rank, transport, crowded[rank])?;
         let core = &mut shared.engine.lock().core;
         Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank))
+    }
+
+    fn check_other(&self, rank: Rank) -> Result<()> {
+        let (own, size) = (self.rank, self.cluster.ranks.len());
+        if rank == own || rank >= size {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                format!("rank {own} of {size} has no link to rank {rank}"),
+            ));
+        }
+        Ok(())
     }
 }
 

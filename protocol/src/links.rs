@@ -66,6 +66,17 @@ pub struct Hint {
     pub edition: Option<NonZeroU64>,
     /// The bytes stay as they are until the receiver has them or [`Links::flush`] returns true.
     pub stable: bool,
+    /// With an offer: what the other node may write.
+    pub window: Window,
+}
+
+/// What an offer opens, for a link that must set memory aside for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Window {
+    /// Its bytes. A barrier's offer has none.
+    pub len: usize,
+    /// How many writes, each with its done, come before it closes.
+    pub writes: usize,
 }
 
 /// Why a link can no longer be used.

@@ -8,8 +8,11 @@ pub mod emulator;
 mod greeting;
 mod inbox;
 mod packets;
+pub mod rdma;
+pub mod roce;
 mod route;
 pub mod shm;
+mod swap;
 mod sys;
 pub mod tcp;
 pub mod udp;
@@ -24,6 +27,7 @@ use accl_protocol::Node;
 use accl_protocol::links::Links;
 use accl_protocol::settings::RankKind;
 
+pub use swap::{SwapError, swap};
 pub use watch::{Bell, Watch};
 
 /// A connected set of links. No method but [`close`](Self::close) blocks.
@@ -56,6 +60,16 @@ pub trait Transport: Links + Send {
 
 /// A transport that holds its address and has not yet reached the other ranks.
 pub trait Listening: Send {
+    /// Over RDMA: this rank's end of its connection to `to`, as Coyote's record (Q6).
+    fn export(&mut self, _to: Node) -> Result<[u8; rdma::ENDPOINT_BYTES], StartError> {
+        Err(StartError::NoEndpoints)
+    }
+
+    /// Over RDMA: connects that end to the one that `from` has exported.
+    fn import(&mut self, _from: Node, _endpoint: &[u8]) -> Result<(), StartError> {
+        Err(StartError::NoEndpoints)
+    }
+
     /// Reaches every other rank, or fails at [`Network::timeout`].
     fn connect(self: Box<Self>) -> Result<Box<dyn Transport>, StartError>;
 }
@@ -126,6 +140,9 @@ pub enum StartError {
         /// What happened on the last try.
         reason: String,
     },
+    /// Endpoints were exchanged on a transport that has none.
+    #[error("only the transports roce and verbs have endpoints to exchange")]
+    NoEndpoints,
     /// The operating system reported a failure.
     #[error(transparent)]
     System(#[from] io::Error),

@@ -63,9 +63,7 @@ impl Packets {
     #[inline]
     pub fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
         if payload.is_empty() {
-            return Err(LinkError::System(
-                "a message with no payload would hang the FPGA, and was not sent".into(),
-            ));
+            return Err(empty_message());
         }
         let mut taken = Taken::Nothing;
         while self.bytes.len() + self.packet <= CAPACITY {
@@ -123,4 +121,9 @@ impl Packets {
         }
         len
     }
+}
+
+/// The error for a message that has no payload and should have one.
+pub(crate) fn empty_message() -> LinkError {
+    LinkError::System("a message with no payload would hang the FPGA, and was not sent".into())
 }

@@ -58,9 +58,9 @@ impl Host {
     }
 
     /// Why hosts cannot be made here, if they cannot.
-    pub(crate) fn obstacle() -> Option<String> {
+    pub(crate) fn obstacle(tools: &[&str]) -> Option<String> {
         if let Some(missing) =
-            ["ip", "ethtool"].into_iter().find(|name| tool(name).arg("-h").output().is_err())
+            ["ip", "ethtool"].iter().chain(tools).find(|name| tool(name).arg("-h").output().is_err())
         {
             return Some(format!("`{missing}` is not installed"));
         }
@@ -77,7 +77,7 @@ impl Host {
 }
 
 /// A system tool, which an ordinary user's path may not reach.
-fn tool(name: &str) -> Command {
+pub fn tool(name: &str) -> Command {
     let mut command = Command::new(name);
     command.env("PATH", env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin");
     command

@@ -12,12 +12,17 @@ use std::process::{Command, ExitCode};
 use libtest_mimic::{Arguments, Trial};
 
 pub use capture::Capture;
-pub use host::{Host, INTERFACE};
+pub use host::{Host, INTERFACE, tool};
 
 /// Runs `tests` by name. Where hosts cannot be made, it says why and reports each as ignored.
 pub fn main(tests: &[(&str, fn())]) -> ExitCode {
+    main_with(&[], tests)
+}
+
+/// Like [`main`], for tests that also need the programs `tools`.
+pub fn main_with(tools: &[&str], tests: &[(&str, fn())]) -> ExitCode {
     let arguments = Arguments::from_args();
-    let obstacle = Host::obstacle();
+    let obstacle = Host::obstacle(tools);
     if let Some(obstacle) = &obstacle {
         rerun_in_user_namespace();
         eprintln!("these tests did NOT run: {obstacle}");

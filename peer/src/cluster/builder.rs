@@ -9,8 +9,8 @@ use std::time::Duration;
 use super::address::Address;
 use super::preset::Defaults;
 use super::{
-    Cluster, ClusterError, EMULATOR_PORTS_PER_RANK, Family, Fault, Firmware, MAX_FILE_BYTES, Preset,
-    RankEntry, RankKind, Rounding, TransportKind, Tuning, lists, ports, toml_file, validate,
+    Cluster, ClusterError, Dialect, EMULATOR_PORTS_PER_RANK, Family, Fault, Firmware, MAX_FILE_BYTES, Preset,
+    RankEntry, RankKind, Rdma, Rounding, TransportKind, Tuning, lists, ports, toml_file, validate,
 };
 
 /// Declares the builder's settings, each with its field, its setter and its place in `or`.
@@ -103,6 +103,16 @@ settings! {
         reduce_flat_tree_max_ranks: usize,
         /// Sets [`Tuning::reduce_flat_tree_max_bytes`].
         reduce_flat_tree_max_bytes: usize,
+        /// Sets [`Rdma::dialect`].
+        dialect: Dialect,
+        /// Sets [`Rdma::device`].
+        device: String,
+        /// Sets [`Rdma::port`].
+        device_port: u8,
+        /// Sets [`Rdma::gid_index`].
+        gid_index: u8,
+        /// Sets [`Rdma::window_size`].
+        window_size: usize,
     }
 }
 
@@ -182,6 +192,7 @@ impl ClusterBuilder {
             schedule: self.schedule.unwrap_or(Family::Tuned),
             pacing_rate: self.pacing_rate.unwrap_or(DEFAULT_PACING_RATE),
             firmware,
+            rdma: self.rdma(Rdma::default()),
             ranks,
         };
         cluster.validate().map_err(locate)?;
@@ -219,6 +230,16 @@ impl ClusterBuilder {
             f16_rounding: self.f16_rounding.unwrap_or(rounding),
             tuning: self.tuning(Tuning::for_rendezvous_limit(max_rendezvous_bytes)),
             fixed_faults,
+        }
+    }
+
+    fn rdma(&self, base: Rdma) -> Rdma {
+        Rdma {
+            dialect: self.dialect.unwrap_or(base.dialect),
+            device: self.device.clone(),
+            port: self.device_port,
+            gid_index: self.gid_index,
+            window_size: self.window_size.unwrap_or(base.window_size),
         }
     }
 

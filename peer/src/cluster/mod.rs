@@ -34,6 +34,7 @@ use std::path::Path;
 use std::time::Duration;
 
 pub use accl_protocol::settings::{Family, Fault, Firmware, RankKind, Rounding, Tuning};
+pub use accl_transports::rdma::{Dialect, Settings as Rdma};
 pub use builder::ClusterBuilder;
 pub use error::ClusterError;
 pub use preset::Preset;
@@ -66,6 +67,8 @@ pub struct Cluster {
     pub pacing_rate: u64,
     /// What the FPGA hosts passed to `initialize()`.
     pub firmware: Firmware,
+    /// The settings of the transports `roce` and `verbs`.
+    pub rdma: Rdma,
     /// Every rank, in order.
     pub ranks: Vec<RankEntry>,
 }

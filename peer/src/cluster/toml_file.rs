@@ -11,7 +11,7 @@ use toml::de::{DeTable, DeValue};
 use super::address::Resolver;
 use super::builder::Entry;
 use super::values::{self, choice, duration, rate, size};
-use super::{Cluster, ClusterBuilder, ClusterError, validate};
+use super::{Cluster, ClusterBuilder, ClusterError, Rdma, validate};
 
 /// Reads the settings and the ranks of a file.
 pub(super) fn read(text: &str) -> Result<(ClusterBuilder, Vec<Entry>), ClusterError> {
@@ -30,6 +30,7 @@ pub(super) fn read(text: &str) -> Result<(ClusterBuilder, Vec<Entry>), ClusterEr
             "schedule" => settings.schedule = Some(item.read(choice)?),
             "pacing_rate" => settings.pacing_rate = Some(item.read(rate)?),
             "firmware" => read_firmware(&item, &mut settings)?,
+            "rdma" => read_rdma(&item, &mut settings)?,
             "rank" => entries = read_ranks(&item)?,
             _ => return Err(item.unknown(&TOP)),
         }
@@ -42,7 +43,7 @@ pub(super) struct Written<'a>(pub &'a Cluster);
 
 impl fmt::Display for Written<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Cluster { transport, timeout, linger, schedule, pacing_rate, firmware, ranks } = self.0;
+        let Cluster { transport, timeout, linger, schedule, pacing_rate, firmware, rdma, ranks } = self.0;
         writeln!(f, "transport = \"{transport}\"")?;
         writeln!(f, "timeout = \"{}\"", format_duration(*timeout))?;
         writeln!(f, "linger = \"{}\"", format_duration(*linger))?;
@@ -63,6 +64,15 @@ impl fmt::Display for Written<'_> {
         writeln!(f, "bcast_flat_tree_max_ranks = {}", tuning.bcast_flat_tree_max_ranks)?;
         writeln!(f, "reduce_flat_tree_max_ranks = {}", tuning.reduce_flat_tree_max_ranks)?;
         writeln!(f, "reduce_flat_tree_max_bytes = {}", tuning.reduce_flat_tree_max_bytes)?;
+        if *rdma != Rdma::default() {
+            writeln!(f, "\n[rdma]")?;
+            writeln!(f, "dialect = \"{}\"", rdma.dialect)?;
+            let device = rdma.device.as_deref().map(toml::Value::from);
+            device.iter().try_for_each(|device| writeln!(f, "device = {device}"))?;
+            rdma.port.iter().try_for_each(|port| writeln!(f, "port = {port}"))?;
+            rdma.gid_index.iter().try_for_each(|index| writeln!(f, "gid_index = {index}"))?;
+            writeln!(f, "window_size = {}", rdma.window_size)?;
+        }
         for entry in ranks {
             writeln!(f, "\n[[rank]]")?;
             writeln!(f, "kind = \"{}\"", entry.kind)?;
@@ -81,7 +91,7 @@ struct Section {
 
 const TOP: Section = Section {
     place: "at the top, before any [table]",
-    keys: &["transport", "timeout", "linger", "schedule", "pacing_rate", "firmware", "rank"],
+    keys: &["transport", "timeout", "linger", "schedule", "pacing_rate", "firmware", "rdma", "rank"],
 };
 
 const FIRMWARE: Section = Section {
@@ -103,6 +113,9 @@ const FIRMWARE: Section = Section {
     ],
 };
 
+const RDMA: Section =
+    Section { place: "under [rdma]", keys: &["dialect", "device", "port", "gid_index", "window_size"] };
+
 const RANK: Section = Section { place: "under a [[rank]]", keys: &["kind", "address", "max_segment_size"] };
 
 fn read_firmware(table: &Item, settings: &mut ClusterBuilder) -> Result<(), ClusterError> {
@@ -122,6 +135,21 @@ fn read_firmware(table: &Item, settings: &mut ClusterBuilder) -> Result<(), Clus
             "reduce_flat_tree_max_ranks" => settings.reduce_flat_tree_max_ranks = Some(item.read(count)?),
             "reduce_flat_tree_max_bytes" => settings.reduce_flat_tree_max_bytes = Some(item.read(size)?),
             _ => return Err(item.unknown(&FIRMWARE)),
+        }
+    }
+    Ok(())
+}
+
+fn read_rdma(table: &Item, settings: &mut ClusterBuilder) -> Result<(), ClusterError> {
+    let small = |text: &str| u8::try_from(count(text)?).map_err(|_| format!("{} is above 255", text.trim()));
+    for item in table.items("an [rdma] table")? {
+        match item.key {
+            "dialect" => settings.dialect = Some(item.read(choice)?),
+            "device" => settings.device = Some(item.read(|text| Ok(text.trim().to_owned()))?),
+            "port" => settings.device_port = Some(item.read(small)?),
+            "gid_index" => settings.gid_index = Some(item.read(small)?),
+            "window_size" => settings.window_size = Some(item.read(size)?),
+            _ => return Err(item.unknown(&RDMA)),
         }
     }
     Ok(())
@@ -225,7 +253,7 @@ impl<'a> Item<'a> {
     }
 
     fn unknown(&self, section: &Section) -> ClusterError {
-        self.error(match [TOP, FIRMWARE, RANK].iter().find(|other| other.keys.contains(&self.key)) {
+        self.error(match [TOP, FIRMWARE, RDMA, RANK].iter().find(|other| other.keys.contains(&self.key)) {
             Some(home) => format!("{} belongs {}", self.key, home.place),
             None => values::unknown("key", self.key, section.keys),
         })

@@ -5,12 +5,14 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use super::{
-    Cluster, ClusterError, EMULATOR_PORTS_PER_RANK, Firmware, MAX_RANKS, RankEntry, RankKind, TransportKind,
+    Cluster, ClusterError, EMULATOR_PORTS_PER_RANK, Firmware, MAX_RANKS, RankEntry, RankKind, Rdma,
+    TransportKind,
 };
 
 pub(super) fn cluster(cluster: &Cluster) -> Result<(), ClusterError> {
     rank_count(cluster.ranks.len())?;
     times_and_rate(cluster).and_then(|()| firmware(&cluster.firmware)).map_err(ClusterError::new)?;
+    rdma(&cluster.rdma).map_err(ClusterError::new)?;
     let has_fpga = cluster.has_fpga();
     let remote = cluster.ranks.iter().position(|entry| !entry.address.ip().is_loopback());
     let mut seen = HashMap::new();
@@ -92,6 +94,15 @@ fn firmware(firmware: &Firmware) -> Result<(), String> {
     require!(
         max_rendezvous_bytes > max_eager_bytes,
         "max_rendezvous_bytes ({max_rendezvous_bytes}) is not above max_eager_bytes ({max_eager_bytes}); {ADVICE}"
+    )
+}
+
+fn rdma(rdma: &Rdma) -> Result<(), String> {
+    require!(rdma.port != Some(0), "port is 0, but a device's ports count from 1")?;
+    require!(
+        (1..=Rdma::MAX_WINDOW_SIZE).contains(&rdma.window_size),
+        "window_size ({}) must be from 1 byte to 1G",
+        rdma.window_size
     )
 }
 

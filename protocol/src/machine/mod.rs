@@ -316,7 +316,8 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         let len = step.len;
         match step.action {
             Action::Send { to, from, stable, shared } => {
-                let hint = Hint { stable, edition: NonZeroU64::new(self.state.edition).filter(|_| shared) };
+                let edition = NonZeroU64::new(self.state.edition).filter(|_| shared);
+                let hint = Hint { stable, edition, ..Hint::default() };
                 return self.send(to, (from, len), hint, None, cursor);
             }
             Action::Put { to, from } => {

@@ -5,7 +5,7 @@ use crate::Rank;
 use crate::failure::Cause;
 use crate::group::Group;
 use crate::header::{Header, Kind, Stamp};
-use crate::links::{Hint, Links, Taken};
+use crate::links::{Hint, Links, Taken, Window};
 use crate::machine::Ports;
 use crate::schedule::Place;
 
@@ -63,13 +63,13 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
     /// Offers a window of `len` elements (R1). A barrier's offer is empty and opens none.
     pub(super) fn offer(&mut self, to: Rank, count: usize, len: usize) -> Result<Progress, Cause> {
         let roster = &self.ports.group.roster;
+        // A window of several blocks is allgather's, in which all but this rank's own are written.
+        let writes = len.checked_div(count).map_or(0, |blocks| blocks.max(2) - 1);
+        let window = Window { len: len * self.memory.types.wire.width(), writes };
         let lane = &mut self.state.lanes[to];
         // No schedule offers one rank two windows, so an open one is from an earlier try at this step.
         if len > 0 && lane.window == 0 {
-            lane.window = self
-                .ports
-                .endpoint
-                .open_window(roster.seats()[to].node, len * self.memory.types.wire.width());
+            lane.window = self.ports.endpoint.open_window(roster.seats()[to].node, window.len);
             self.state.offered.push(to);
         }
         let header = Header {
@@ -81,7 +81,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             address: self.state.lanes[to].window,
             ..address(self.ports.group, self.state, to)
         };
-        Ok(self.state.post(self.ports, to, &header, &[], Hint::default())?.into())
+        Ok(self.state.post(self.ports, to, &header, &[], Hint { window, ..Hint::default() })?.into())
     }
 
     /// Writes to the offered window (R2), then sends the done (R3).

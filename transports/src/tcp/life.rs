@@ -20,7 +20,8 @@ impl Listening for Tcp {
         let began = Instant::now();
         let local = self.network.local;
         let lower = self.network.others(RankKind::Cpu).filter(|&node| node < local);
-        let mut dials: Vec<_> = lower.chain(self.network.others(RankKind::Fpga)).map(Dial::new).collect();
+        let fpgas = (0..self.links.len()).filter(|&node| matches!(self.links[node], Link::Fpga(_)));
+        let mut dials: Vec<_> = lower.chain(fpgas).map(Dial::new).collect();
         loop {
             self.answer()?;
             for mut dial in std::mem::take(&mut dials) {
@@ -35,8 +36,10 @@ impl Listening for Tcp {
                     }
                 }
             }
-            let unheard =
-                (local + 1..self.links.len()).filter(|&node| matches!(self.links[node], Link::None));
+            let unheard = self
+                .network
+                .others(RankKind::Cpu)
+                .filter(|&node| node > local && matches!(self.links[node], Link::None));
             let unheard = unheard.map(|node| (node, "it did not dial this rank; is it running?"));
             let Some((node, reason)) =
                 dials.iter().map(|dial| (dial.node, &*dial.outcome)).chain(unheard).min()
@@ -63,7 +66,7 @@ impl Tcp {
             Identity::Fpga(node) => {
                 let (socket, bytes) = (caller.word.socket.clone(), caller.word.bytes());
                 let Link::Fpga(link) = &mut links[node] else {
-                    return Err(format!("rank {node} is this rank"));
+                    return Err(format!("rank {node} has no TCP link to this rank"));
                 };
                 link.accepted(socket, bytes)
                     .then_some(())

@@ -39,6 +39,15 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
         network.fpga_frame(node, HEADERS, 1)?;
         links[node] = Link::Fpga(FpgaLink::new());
     }
+    open(network, links)
+}
+
+/// Like [`listen`], with no links to FPGAs.
+pub(crate) fn listen_among_cpus(network: &Network) -> Result<Box<dyn Listening>, StartError> {
+    open(network, network.members.iter().map(|_| Link::None).collect())
+}
+
+fn open(network: &Network, links: Vec<Link>) -> Result<Box<dyn Listening>, StartError> {
     let door = Door::open(network.address()).map_err(|error| network.unbound(error))?;
     Ok(Box::new(Tcp { network: network.clone(), links, door: Some(door) }))
 }

@@ -4,7 +4,7 @@ mod cpu;
 mod datagram;
 mod fpgas;
 mod paced;
-mod port;
+pub(crate) mod port;
 mod reassembly;
 
 use std::time::{Duration, Instant};

@@ -9,13 +9,13 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::sys;
 
 /// Room for whatever one read returns.
-pub(super) const READ: usize = 64 << 10;
+pub(crate) const READ: usize = 64 << 10;
 
 /// The most bytes in one send: what fits an IP packet before it is cut.
-pub(super) const SEND_BYTES: usize = 65_507;
+pub(crate) const SEND_BYTES: usize = 65_507;
 
 /// The most datagrams in one send, on every kernel that has offload.
-pub(super) const SEND_DATAGRAMS: usize = 64;
+pub(crate) const SEND_DATAGRAMS: usize = 64;
 
 /// The receive buffer that is asked for FPGAs' datagrams, which nothing holds back.
 const FPGA_BUFFER: i32 = 32 << 20;
@@ -25,7 +25,7 @@ const CPU_BUFFER: i32 = 2 << 20;
 
 /// A socket at the rank's exact address and port.
 #[derive(Clone)]
-pub(super) struct Port {
+pub(crate) struct Port {
     pub socket: Arc<Socket>,
     /// Whether the route takes many datagrams in one send.
     offload: bool,

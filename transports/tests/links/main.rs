@@ -3,6 +3,7 @@
 mod cpu_ranks;
 mod emulator;
 mod rig;
+mod roce_fpga;
 mod tcp_fpga;
 mod tcp_start;
 mod traces;

@@ -1,0 +1,203 @@
+//! Exchanging queue pairs, noticing that a rank has ended, and closing (Q6, Q13, Q16).
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use accl_protocol::Node;
+use accl_protocol::header::Header;
+use accl_protocol::links::{Hint, LinkError, Links, Taken};
+use accl_protocol::settings::RankKind;
+use zerocopy::IntoBytes;
+
+use super::{Connections, ENDPOINT_BYTES, QueuePair};
+use crate::route::no_link;
+use crate::shm::Arena;
+use crate::{Listening, Network, StartError, Transport, Watch, swap, tcp};
+
+/// Claims the rank's TCP address, and then whatever `open` needs.
+pub(crate) fn listen<C: Connections>(
+    network: &Network,
+    open: impl FnOnce() -> Result<C, StartError>,
+) -> Result<Box<dyn Listening>, StartError> {
+    let control = tcp::listen_among_cpus(network)?;
+    let missing = network.others(RankKind::Fpga).collect();
+    Ok(Box::new(Starting { network: network.clone(), connections: open()?, control, missing }))
+}
+
+struct Starting<C> {
+    network: Network,
+    connections: C,
+    control: Box<dyn Listening>,
+    /// The FPGAs whose endpoints have not been imported.
+    missing: Vec<Node>,
+}
+
+impl<C: Connections> Listening for Starting<C> {
+    fn export(&mut self, to: Node) -> Result<[u8; ENDPOINT_BYTES], StartError> {
+        let ip = self.ipv4(self.network.local)?;
+        Ok(self.connections.describe(to).to_record(ip))
+    }
+
+    fn import(&mut self, from: Node, endpoint: &[u8]) -> Result<(), StartError> {
+        let network = &self.network;
+        let theirs = QueuePair::from_record(endpoint, self.ipv4(from)?);
+        let theirs = theirs.map_err(|reason| network.unusable(from, reason))?;
+        if network.members[from].kind == RankKind::Cpu {
+            return Ok(());
+        } else if !self.missing.contains(&from) {
+            return Err(network.unusable(from, "its endpoint has been imported already"));
+        }
+        self.connections.join(from, &theirs).map_err(|reason| network.unusable(from, reason))?;
+        self.missing.retain(|&node| node != from);
+        Ok(())
+    }
+
+    fn connect(self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
+        let Self { network, mut connections, control, missing } = *self;
+        if let Some(&node) = missing.first() {
+            return Err(network.unusable(
+                node,
+                "this FPGA's endpoint was not imported; over RDMA a program must exchange endpoints with the \
+                 FPGA's host before it connects, as docs/rdma.md shows",
+            ));
+        }
+        let mut control = control.connect()?;
+        let cpus: Vec<_> = network.others(RankKind::Cpu).collect();
+        let mut exchange = |texts: &[&[u8]]| {
+            swap(&mut *control, &cpus, |index| texts[index], network.timeout).map_err(|error| {
+                match error.cause {
+                    Some(cause) => network.unusable(error.node, format!("exchanging queue pairs: {cause}")),
+                    None => network.unreached(error.node, "it sent no queue pair"),
+                }
+            })
+        };
+        let ours: Vec<_> = cpus.iter().map(|&node| connections.describe(node)).collect();
+        let theirs = exchange(&ours.iter().map(IntoBytes::as_bytes).collect::<Vec<_>>())?;
+        for (&node, bytes) in cpus.iter().zip(theirs) {
+            QueuePair::decode(&bytes)
+                .ok_or_else(|| "it sent no queue pair; is its transport roce or verbs?".into())
+                .and_then(|theirs| connections.join(node, &theirs))
+                .map_err(|reason| network.unusable(node, reason))?;
+        }
+        // A card drops what arrives before its queue pair is connected.
+        exchange(&vec![&[][..]; cpus.len()])?;
+        Ok(Box::new(Rdma { network, connections: Some(connections), control, running: cpus }))
+    }
+}
+
+impl<C> Starting<C> {
+    fn ipv4(&self, node: Node) -> Result<Ipv4Addr, StartError> {
+        match self.network.members[node].address.ip() {
+            IpAddr::V4(ip) => Ok(ip),
+            IpAddr::V6(_) => Err(self.network.unusable(node, "an endpoint holds only an IPv4 address")),
+        }
+    }
+}
+
+struct Rdma<C> {
+    network: Network,
+    /// Absent once the transport is closed.
+    connections: Option<C>,
+    control: Box<dyn Transport>,
+    /// The CPU ranks whose TCP connections are open, in order.
+    running: Vec<Node>,
+}
+
+impl<C: Connections> Links for Rdma<C> {
+    fn send(&mut self, to: Node, header: &Header, payload: &[u8], hint: Hint) -> Result<Taken, LinkError> {
+        self.open(to)?.send(to, header, payload, hint)
+    }
+
+    fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
+        self.open(to)?.flush(to)
+    }
+
+    fn recall(&mut self, to: Node) {
+        self.connections.iter_mut().for_each(|connections| connections.recall(to));
+    }
+
+    fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
+        self.open(from)?.header(from)
+    }
+
+    fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
+        self.open(from)?.payload(from)
+    }
+
+    fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
+        self.open(from)?.consume(from, len)
+    }
+}
+
+impl<C: Connections> Transport for Rdma<C> {
+    fn progress(&mut self) {
+        let Self { connections: Some(connections), control, running, .. } = self else { return };
+        control.progress();
+        running.retain(|&node| {
+            let cause = match control.header(node) {
+                Ok(None) => return true,
+                Ok(Some(_)) => LinkError::Malformed("a message came over TCP".into()),
+                Err(cause) => cause,
+            };
+            connections.progress();
+            connections.end(node, cause);
+            false
+        });
+        connections.progress();
+    }
+
+    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
+        self.control.watch(&|node| self.running.binary_search(&node).is_ok(), watch);
+        self.connections.iter_mut().for_each(|connections| connections.watch(reading, watch));
+    }
+
+    fn lossy(&self) -> bool {
+        self.connections.as_ref().is_some_and(C::lossy)
+    }
+
+    fn arena(&self) -> Option<Arc<Arena>> {
+        self.connections.as_ref()?.arena()
+    }
+
+    fn close(&mut self) {
+        let (timeout, local) = (self.network.timeout, self.network.local);
+        let others = (0..self.network.members.len()).filter(|&node| node != local);
+        let mut owed: Vec<_> = others.clone().collect();
+        self.serve(timeout, |connections| {
+            owed = others.clone().filter(|&node| !connections.wind_down(node)).collect();
+            owed.is_empty()
+        });
+        for node in owed.into_iter().filter(|_| self.connections.is_some()) {
+            tracing::warn!("rank {node} has not acknowledged all that was sent to it after {timeout:?}");
+        }
+        if self.network.others(RankKind::Fpga).next().is_some() {
+            self.serve(self.network.linger, |_| false);
+        }
+        self.connections = None;
+        self.running.clear();
+        self.control.close();
+    }
+}
+
+impl<C: Connections> Rdma<C> {
+    #[inline]
+    fn open(&mut self, node: Node) -> Result<&mut C, LinkError> {
+        self.connections.as_mut().ok_or_else(|| no_link(node))
+    }
+
+    /// Keeps the connections going until they are `done`, for at most `limit`.
+    fn serve(&mut self, limit: Duration, mut done: impl FnMut(&mut C) -> bool) {
+        let began = Instant::now();
+        loop {
+            self.progress();
+            let left = limit.saturating_sub(began.elapsed());
+            if self.connections.as_mut().is_none_or(&mut done) || left.is_zero() {
+                return;
+            }
+            let mut watch = Watch::new(left);
+            self.watch(&|_| false, &mut watch);
+            watch.sleep();
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! What the two RDMA transports share: settings, start-up, closing, and how a message maps to an operation.
+//!
+//! Their ranks can be in one cluster. Between CPU ranks a TCP connection carries the queue pairs, and
+//! then only shows that the other rank still runs (Q13, Q16).
+
+mod life;
+mod operation;
+mod queue_pair;
+
+use std::sync::Arc;
+
+use accl_protocol::Node;
+use accl_protocol::links::{LinkError, Links};
+
+pub(crate) use self::life::listen;
+pub(crate) use self::operation::{Operation, Peer, send_len};
+pub use self::queue_pair::ENDPOINT_BYTES;
+pub(crate) use self::queue_pair::{QueuePair, ROCE_PORT};
+use crate::Watch;
+use crate::shm::Arena;
+
+/// The largest SEND between CPU ranks, which is what a card's receive buffer must hold (Q14).
+pub(crate) const MAX_SEND: usize = 32 << 10;
+
+/// A CPU rank is made to wait while the caller leaves this many bytes untaken (Q15).
+pub(crate) const BACKLOG: usize = 1 << 20;
+
+/// The most untaken bytes kept from a peer that cannot be made to wait.
+pub(crate) const MAX_UNTAKEN: usize = 256 << 20;
+
+/// The settings of `roce` and `verbs`. They are each rank's own, and are not compared.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// The RoCE that the FPGAs speak.
+    pub dialect: Dialect,
+    /// For `verbs`: the device. By default, the one that has the rank's address.
+    pub device: Option<String>,
+    /// For `verbs`: the device's port, counted from 1.
+    pub port: Option<u8>,
+    /// For `verbs`: the entry in the port's GID table.
+    pub gid_index: Option<u8>,
+    /// For `verbs`: the bytes of registered memory that each other rank can write to.
+    pub window_size: usize,
+}
+
+impl Settings {
+    /// The largest [`window_size`](Self::window_size).
+    pub const MAX_WINDOW_SIZE: usize = 1 << 30;
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { dialect: Dialect::Coyote, device: None, port: None, gid_index: None, window_size: 1 << 20 }
+    }
+}
+
+/// A kind of RoCE v2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Dialect {
+    /// As RDMA cards and CPU ranks speak it.
+    Standard,
+    /// As the Coyote that ACCL pins speaks it (Q7 to Q12).
+    Coyote,
+}
+
+/// A reliable connection to each other rank.
+pub(crate) trait Connections: Links + Send + 'static {
+    /// This rank's end of the connection to `node`.
+    fn describe(&mut self, node: Node) -> QueuePair;
+
+    /// Connects that end to `theirs`, or says why they do not fit.
+    fn join(&mut self, node: Node, theirs: &QueuePair) -> Result<(), String>;
+
+    /// As [`Transport::progress`](crate::Transport::progress).
+    fn progress(&mut self);
+
+    /// As [`Transport::watch`](crate::Transport::watch).
+    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch);
+
+    /// Ends the link to `node`, after what has arrived on it.
+    fn end(&mut self, node: Node, cause: LinkError);
+
+    /// Drops what has arrived from `node`. True once it has all that was sent to it, or never will.
+    fn wind_down(&mut self, node: Node) -> bool;
+
+    /// As [`Transport::lossy`](crate::Transport::lossy).
+    fn lossy(&self) -> bool;
+
+    /// As [`Transport::arena`](crate::Transport::arena).
+    fn arena(&self) -> Option<Arc<Arena>> {
+        None
+    }
+}

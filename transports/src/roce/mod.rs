@@ -1,0 +1,288 @@
+//! RoCE v2 over an ordinary UDP socket, with FPGAs, RDMA cards and other CPU ranks (Q1 to Q16).
+
+mod connection;
+mod icrc;
+mod link;
+mod packet;
+mod requester;
+mod responder;
+#[cfg(test)]
+mod tests;
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::time::{Duration, Instant};
+
+use accl_protocol::Node;
+use accl_protocol::header::Header;
+use accl_protocol::links::{Hint, LinkError, Links, Taken};
+use accl_protocol::settings::RankKind;
+
+use self::connection::Connection;
+use self::icrc::{Flow, HEADERS};
+use self::link::Link;
+use self::packet::{OVERHEAD, Packet};
+use crate::inbox::Inbox;
+use crate::packets::MAX_PACKET;
+use crate::rdma::{self, Connections, Dialect, Peer, QueuePair, ROCE_PORT, Settings};
+use crate::route::{link_error, no_link};
+use crate::udp::port::{Port, READ};
+use crate::{Listening, Network, StartError, Watch, sys};
+
+/// The number of the queue pair for rank 0. The lowest numbers are for management.
+const FIRST_QUEUE_PAIR: u32 = 0x100;
+
+/// The smallest path MTU that RoCE has.
+const MIN_MTU: usize = 256;
+
+/// The most reads in one call, so that a flood cannot hold the caller.
+const READS: usize = 256;
+
+/// Binds this rank's addresses. Nothing is sent before [`Listening::connect`].
+///
+/// # Errors
+///
+/// [`StartError::Unusable`] if the address is not this host's, is in use or is IPv6, or if the route
+/// to an FPGA cannot carry its packets.
+pub fn listen(network: &Network, settings: &Settings) -> Result<Box<dyn Listening>, StartError> {
+    rdma::listen(network, || Roce::open(network, settings.dialect))
+}
+
+struct Roce {
+    network: Network,
+    /// What the FPGAs speak.
+    dialect: Dialect,
+    port: Port,
+    address: SocketAddrV4,
+    /// By node: this rank's queue pair, and whether it has been given out.
+    ends: Vec<(QueuePair, bool)>,
+    links: Vec<Option<Box<Link>>>,
+    scratch: Vec<u8>,
+    epoch: Instant,
+    /// Whether an acknowledgement may be waiting for an idle moment.
+    owing: bool,
+    dropped: u64,
+}
+
+impl Roce {
+    fn open(network: &Network, dialect: Dialect) -> Result<Self, StartError> {
+        let (port, address) = claim(network)?;
+        let mut ends = Vec::new();
+        for (node, member) in network.members.iter().enumerate() {
+            let route = network.mtu(node)?;
+            let least = if member.kind == RankKind::Fpga { MAX_PACKET } else { MIN_MTU };
+            let (room, needed) = (route.saturating_sub(HEADERS + OVERHEAD), least + HEADERS + OVERHEAD);
+            if room < least {
+                let reason =
+                    format!("the route to it has MTU {route}, but its packets need {needed}; raise the MTU");
+                return Err(network.unusable(node, reason));
+            }
+            // An FPGA keeps 16 bits of the key (Q6).
+            let (number, rkey) = (FIRST_QUEUE_PAIR + node as u32, fastrand::u16(1..).into());
+            let end = QueuePair::new(address.ip().to_ipv6_mapped(), number, rkey);
+            ends.push((
+                QueuePair { mtu: 1 << room.min(MAX_PACKET).ilog2(), udp_port: address.port(), ..end },
+                false,
+            ));
+        }
+        Ok(Self {
+            network: network.clone(),
+            dialect,
+            port,
+            address,
+            links: ends.iter().map(|_| None).collect(),
+            ends,
+            scratch: vec![0; READ],
+            epoch: Instant::now(),
+            owing: false,
+            dropped: 0,
+        })
+    }
+
+    #[inline]
+    fn link(&mut self, node: Node) -> Result<&mut Link, LinkError> {
+        self.links.get_mut(node).and_then(Option::as_deref_mut).ok_or_else(|| no_link(node))
+    }
+
+    /// The inbox of `node`, after a look at the socket if it had nothing to offer.
+    #[inline]
+    fn filled(&mut self, node: Node) -> Result<&mut Inbox, LinkError> {
+        for _ in 0..READS {
+            if self.link(node)?.inbox().ready() || !self.receive() {
+                break;
+            }
+        }
+        Ok(self.link(node)?.inbox())
+    }
+
+    fn drain(&mut self) {
+        let _ = (0..READS).any(|_| !self.receive());
+    }
+
+    /// Reads once, and sends what that calls for. False if there was nothing.
+    fn receive(&mut self) -> bool {
+        let arrival = match sys::receive_datagrams(&*self.port.socket, &mut self.scratch) {
+            Ok(arrival) => arrival,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                if std::mem::take(&mut self.owing) {
+                    self.links.iter_mut().flatten().for_each(|link| link.reply(true));
+                }
+                return false;
+            }
+            Err(error) => {
+                let cause = link_error(error);
+                self.links.iter_mut().flatten().for_each(|link| link.inbox().end(cause.clone()));
+                return false;
+            }
+        };
+        let Some(SocketAddr::V4(from)) = arrival.source else { return true };
+        let (now, mut sender) = (self.epoch.elapsed(), None);
+        for datagram in self.scratch[..arrival.len].chunks(arrival.segment) {
+            let handled =
+                Packet::decode(datagram).ok_or("it is not of a reliable connection").and_then(|packet| {
+                    let node = packet.queue_pair.wrapping_sub(FIRST_QUEUE_PAIR) as Node;
+                    let link =
+                        self.links.get_mut(node).and_then(Option::as_mut).ok_or("it is for no queue pair")?;
+                    link.connection.handle(from, datagram, packet, now).map(|()| sender = Some(node))
+                });
+            if let Err(reason) = handled {
+                self.dropped += 1;
+                if self.dropped.is_power_of_two() {
+                    tracing::warn!("dropped a packet from {from}, since {reason} ({} so far)", self.dropped);
+                }
+            }
+        }
+        if let Some(link) = sender.and_then(|node| self.links[node].as_mut()) {
+            self.owing = true;
+            link.reply(false);
+            if link.connection.requester.is_repeating() {
+                link.transmit(now);
+            }
+        }
+        true
+    }
+}
+
+impl Links for Roce {
+    fn send(&mut self, to: Node, header: &Header, payload: &[u8], _: Hint) -> Result<Taken, LinkError> {
+        let link = self.link(to)?;
+        link.check()?;
+        let operation = link.connection.path.operation(header, payload)?;
+        let mut so_far = Taken::Nothing;
+        loop {
+            match self.link(to)?.connection.requester.take(&operation) {
+                Taken::All => return Ok(Taken::All),
+                Taken::Part => so_far = Taken::Part,
+                Taken::Nothing => {}
+            }
+            if !self.flush(to)? {
+                return Ok(so_far);
+            }
+        }
+    }
+
+    /// Packets that have been sent once need nothing more from the caller, since `progress` repeats them.
+    fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
+        let epoch = self.epoch;
+        if self.link(to)?.flush(epoch.elapsed())? {
+            return Ok(true);
+        }
+        self.drain();
+        self.link(to)?.flush(epoch.elapsed())
+    }
+
+    fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
+        self.filled(from)?.header()
+    }
+
+    fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
+        self.filled(from)?.payload()
+    }
+
+    fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
+        self.link(from).map(|link| link.inbox().consume(len))
+    }
+}
+
+impl Connections for Roce {
+    fn describe(&mut self, node: Node) -> QueuePair {
+        self.ends[node].1 = true;
+        self.ends[node].0
+    }
+
+    fn join(&mut self, node: Node, theirs: &QueuePair) -> Result<(), String> {
+        let (member, (own, given_out)) = (self.network.members[node], &mut self.ends[node]);
+        let to = match member.address {
+            SocketAddr::V4(to) if theirs.gid == to.ip().to_ipv6_mapped().octets() => to,
+            _ => return Err("its card's GID is not this IPv4 address, so only a card can reach it".into()),
+        };
+        if !*given_out {
+            // With one number for both directions, it does not matter which the FPGA uses for which (Q12).
+            own.psn = theirs.psn;
+        }
+        let dialect = if member.kind == RankKind::Fpga { self.dialect } else { Dialect::Standard };
+        let outbound = Flow { from: self.address, to: SocketAddrV4::new(*to.ip(), theirs.udp_port) };
+        let connection = Connection::new(own, Peer { kind: member.kind, end: *theirs }, dialect, outbound);
+        self.links[node] = Some(Box::new(Link::new(connection, self.port.clone())));
+        Ok(())
+    }
+
+    fn progress(&mut self) {
+        self.drain();
+        let now = self.epoch.elapsed();
+        for link in self.links.iter_mut().flatten() {
+            link.reply(true);
+            link.transmit(now);
+        }
+    }
+
+    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
+        watch.readable(&self.port.socket);
+        let now = self.epoch.elapsed();
+        for (node, link) in self.links.iter_mut().enumerate() {
+            let Some(link) = link else { continue };
+            link.watch(now, watch);
+            if reading(node) && link.inbox().ready() {
+                watch.at_most(Duration::ZERO);
+            }
+        }
+    }
+
+    fn end(&mut self, node: Node, cause: LinkError) {
+        self.links[node].iter_mut().for_each(|link| link.inbox().end(cause.clone()));
+    }
+
+    fn wind_down(&mut self, node: Node) -> bool {
+        self.links[node].as_mut().is_none_or(|link| {
+            link.inbox().discard();
+            link.check().is_err() || link.connection.requester.is_settled()
+        })
+    }
+
+    fn lossy(&self) -> bool {
+        self.links.len() > 1
+    }
+}
+
+/// Binds RoCE's port if this rank has its IP address to itself, and otherwise the rank's own (Q13).
+fn claim(network: &Network) -> Result<(Port, SocketAddrV4), StartError> {
+    let unusable = |reason: &str| network.unusable(network.local, reason);
+    let SocketAddr::V4(own) = network.address() else {
+        return Err(unusable("the transport roce needs IPv4 addresses"));
+    };
+    let bind = |address: SocketAddrV4| Port::claim(address.into(), &[]).map(|(port, _)| (port, address));
+    let has_fpga = network.others(RankKind::Fpga).next().is_some();
+    if has_fpga || network.members.iter().filter(|member| member.address.ip() == *own.ip()).count() == 1 {
+        match bind(SocketAddrV4::new(*own.ip(), ROCE_PORT)) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && !has_fpga => {}
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                return Err(unusable(
+                    "FPGAs send to UDP port 4791, which is in use at this address; end the rank that holds \
+                     it, remove Soft-RoCE, or give this rank another IP address",
+                ));
+            }
+            result => return result.map_err(|error| network.unbound(error)),
+        }
+    }
+    bind(own).map_err(|error| network.unbound(error))
+}
