@@ -1,7 +1,7 @@
 //! Reductions and conversions on unaligned little-endian bytes (A1 to A3).
 
 pub use accl_simd::Operands;
-use accl_simd::zip;
+use accl_simd::{Lanes, zip};
 
 use crate::element::{DType, Function};
 use crate::settings::Rounding;
@@ -31,15 +31,14 @@ pub struct Arithmetic {
 
 impl Arithmetic {
     /// Sets `out` to `left ∘ right`, all in this arithmetic's own type.
-    #[inline]
     pub fn apply(self, out: &mut [u8], operands: Operands<'_>) {
         macro_rules! each {
-            ($type:ty, $op:expr) => {{
-                let op: fn($type, $type) -> $type = $op;
-                zip(out, operands, |a, b| {
-                    op(<$type>::from_le_bytes(a), <$type>::from_le_bytes(b)).to_le_bytes()
+            ($type:ty, |$a:ident, $b:ident| $result:expr) => {
+                zip(out, operands, |left, right| {
+                    let ($a, $b) = (<$type>::from_le_bytes(left), <$type>::from_le_bytes(right));
+                    <$type>::to_le_bytes($result)
                 })
-            }};
+            };
         }
         // A compiler may swap the sides of a sum, so the NaN that survives is chosen here.
         match (self.function, self.dtype) {
@@ -49,13 +48,13 @@ impl Arithmetic {
             },
             (Function::Sum, DType::F32) => each!(f32, |a, b| a + if a.is_nan() { 0.0 } else { b }),
             (Function::Sum, DType::F64) => each!(f64, |a, b| a + if a.is_nan() { 0.0 } else { b }),
-            (Function::Sum, DType::I32) => each!(i32, i32::wrapping_add),
-            (Function::Sum, DType::I64) => each!(i64, i64::wrapping_add),
-            (Function::Max, DType::F16) => each!(i16, |a, b| if f16_greater(a, b) { a } else { b }),
-            (Function::Max, DType::F32) => each!(f32, |a, b| if a > b { a } else { b }),
-            (Function::Max, DType::F64) => each!(f64, |a, b| if a > b { a } else { b }),
-            (Function::Max, DType::I32) => each!(i32, Ord::max),
-            (Function::Max, DType::I64) => each!(i64, Ord::max),
+            (Function::Sum, DType::I32) => each!(i32, |a, b| a.wrapping_add(b)),
+            (Function::Sum, DType::I64) => each!(i64, |a, b| a.wrapping_add(b)),
+            (Function::Max, DType::F16) => accl_simd::max(Lanes::F16, out, operands),
+            (Function::Max, DType::F32) => accl_simd::max(Lanes::F32, out, operands),
+            (Function::Max, DType::F64) => accl_simd::max(Lanes::F64, out, operands),
+            (Function::Max, DType::I32) => each!(i32, |a, b| a.max(b)),
+            (Function::Max, DType::I64) => accl_simd::max(Lanes::I64, out, operands),
         }
     }
 
@@ -88,34 +87,11 @@ impl Arithmetic {
     }
 }
 
-/// `a > b` on the bits of two f16 values, in integer operations that vectorise.
-#[inline(always)]
-fn f16_greater(a: i16, b: i16) -> bool {
-    const INFINITY: i16 = 0x7c00;
-    let signed = |bits: i16| ((bits & i16::MAX) ^ (bits >> 15)).wrapping_sub(bits >> 15);
-    // A NaN on the left is never greater: a negative one already sorts lowest, and likewise a
-    // positive one on the right sorts highest.
-    (signed(a) > signed(b)) & (signed(a) <= INFINITY) & (signed(b) >= -INFINITY)
-}
-
 #[cfg(test)]
 mod tests {
     use half::f16;
 
     use super::*;
-
-    #[test]
-    fn f16_comparison_agrees_with_floats() {
-        let edges = [0u16, 1, 0x3c00, 0x7bff, 0x7c00, 0x7c01, 0x7e00, 0x7fff];
-        for a in 0..=u16::MAX {
-            for b in edges.into_iter().flat_map(|edge| [edge, edge | 0x8000]) {
-                for (a, b) in [(a, b), (b, a)] {
-                    let expected = f16::from_bits(a).to_f32() > f16::from_bits(b).to_f32();
-                    assert_eq!(f16_greater(a as i16, b as i16), expected, "{a:#x} > {b:#x}");
-                }
-            }
-        }
-    }
 
     /// A3: 2049 lies halfway between two f16 values, 2051 too, and 65535 is past the last one.
     #[test]

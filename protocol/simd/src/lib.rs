@@ -37,6 +37,30 @@ pub fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
     portable::zip(out, operands, portable::add_f16::<TRUNCATE>);
 }
 
+/// The element types whose maximum a compiler does not vectorise by itself.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Lanes {
+    F16,
+    F32,
+    F64,
+    I64,
+}
+
+/// Takes the left element if it is the greater, and otherwise the right.
+pub fn max(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = x86::Cpu::detect() {
+        return cpu.max(lanes, out, operands);
+    }
+    match lanes {
+        Lanes::F16 => portable::zip(out, operands, portable::max(half::f16::from_le_bytes)),
+        Lanes::F32 => portable::zip(out, operands, portable::max(f32::from_le_bytes)),
+        Lanes::F64 => portable::zip(out, operands, portable::max(f64::from_le_bytes)),
+        Lanes::I64 => portable::zip(out, operands, portable::max(i64::from_le_bytes)),
+    }
+}
+
 /// Converts f32 to f16: to the nearest, or with `TRUNCATE` by dropping the low bits, where
 /// magnitudes from 65536 become infinite and so may a NaN.
 pub fn narrow<const TRUNCATE: bool>(out: &mut [u8], from: &[u8]) {
@@ -84,6 +108,11 @@ mod tests {
             add_f16::<TRUNCATE>(&mut fast, Operands::Right(right));
             portable::zip(&mut plain, Operands::Both(left, right), portable::add_f16::<TRUNCATE>);
             assert!(fast == plain, "add, shifted by {shift}");
+            for operands in [Operands::Both(left, right), Operands::Both(right, left)] {
+                max(Lanes::F16, &mut fast, operands);
+                portable::zip(&mut plain, operands, portable::max(half::f16::from_le_bytes));
+                assert!(fast == plain, "max, shifted by {shift}");
+            }
         }
     }
 

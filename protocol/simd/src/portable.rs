@@ -45,6 +45,13 @@ pub fn add_f16<const TRUNCATE: bool>(left: [u8; 2], right: [u8; 2]) -> [u8; 2] {
     narrow::<TRUNCATE>((left + if left.is_nan() { left } else { right }).to_le_bytes())
 }
 
+#[inline(always)]
+pub fn max<const N: usize, T: PartialOrd>(
+    value: impl Fn([u8; N]) -> T,
+) -> impl Fn([u8; N], [u8; N]) -> [u8; N] {
+    move |left, right| if value(left) > value(right) { left } else { right }
+}
+
 pub fn narrow<const TRUNCATE: bool>(float: [u8; 4]) -> [u8; 2] {
     let float = f32::from_le_bytes(float);
     if TRUNCATE && float.is_nan() {

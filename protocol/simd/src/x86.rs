@@ -4,7 +4,9 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::{Operands, portable};
+use half::f16;
+
+use crate::{Lanes, Operands, portable};
 
 /// Proof that this CPU has AVX2 and F16C.
 #[derive(Clone, Copy)]
@@ -32,6 +34,11 @@ impl Cpu {
         unsafe { add_f16::<TRUNCATE>(out, operands) }
     }
 
+    pub fn max(self, lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { max(lanes, out, operands) }
+    }
+
     pub fn narrow<const TRUNCATE: bool>(self, out: &mut [u8], from: &[u8]) {
         // SAFETY: `self` proves that the CPU has the features.
         unsafe { narrow::<TRUNCATE>(out, from) }
@@ -49,19 +56,66 @@ fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([u8; 
 }
 
 #[target_feature(enable = "avx2,f16c")]
-fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
-    portable::zip(out, operands, |left, right| {
-        let (left, right) = (load_halves(left), load_halves(right));
-        let right = _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(left, left), right);
-        store_halves::<TRUNCATE>(_mm256_add_ps(left, right))
-    });
-    let whole = out.len() / 16 * 16;
+fn max(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
+    macro_rules! each {
+        ($vector:ty, $element:ty, $op:expr) => {{
+            // SAFETY: any 32 bytes are a vector.
+            let load = |bytes| unsafe { transmute::<[u8; 32], $vector>(bytes) };
+            // SAFETY: any vector is 32 bytes.
+            let store = |vector| unsafe { transmute::<$vector, [u8; 32]>(vector) };
+            let vector = |left, right| store($op(load(left), load(right)));
+            in_vectors(out, operands, vector, portable::max(<$element>::from_le_bytes))
+        }};
+    }
+    match lanes {
+        Lanes::F16 => each!(__m256i, f16, max_f16),
+        Lanes::F32 => each!(__m256, f32, _mm256_max_ps),
+        Lanes::F64 => each!(__m256d, f64, _mm256_max_pd),
+        Lanes::I64 => each!(__m256i, i64, |left, right| _mm256_blendv_epi8(
+            right,
+            left,
+            _mm256_cmpgt_epi64(left, right)
+        )),
+    }
+}
+
+/// Compares magnitudes with their signs applied, which makes the two zeros equal.
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn max_f16(left: __m256i, right: __m256i) -> __m256i {
+    let magnitude = _mm256_set1_epi16(i16::MAX);
+    let (a, b) = (_mm256_and_si256(left, magnitude), _mm256_and_si256(right, magnitude));
+    let greater = _mm256_cmpgt_epi16(_mm256_sign_epi16(a, left), _mm256_sign_epi16(b, right));
+    let nan = _mm256_cmpgt_epi16(_mm256_max_epi16(a, b), _mm256_set1_epi16(f16::INFINITY.to_bits() as i16));
+    _mm256_blendv_epi8(right, left, _mm256_andnot_si256(nan, greater))
+}
+
+/// Applies `vector` to as much as it can, and `element` to the rest.
+#[inline(always)]
+fn in_vectors<const V: usize, const N: usize>(
+    out: &mut [u8],
+    operands: Operands<'_>,
+    vector: impl Fn([u8; V], [u8; V]) -> [u8; V],
+    element: impl Fn([u8; N], [u8; N]) -> [u8; N],
+) {
+    portable::zip(out, operands, vector);
+    let whole = out.len() / V * V;
     let rest = match operands {
         Operands::Both(left, right) => Operands::Both(&left[whole..], &right[whole..]),
         Operands::Left(left) => Operands::Left(&left[whole..]),
         Operands::Right(right) => Operands::Right(&right[whole..]),
     };
-    portable::zip(&mut out[whole..], rest, portable::add_f16::<TRUNCATE>);
+    portable::zip(&mut out[whole..], rest, element);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
+    let vector = |left, right| {
+        let (left, right) = (load_halves(left), load_halves(right));
+        let right = _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(left, left), right);
+        store_halves::<TRUNCATE>(_mm256_add_ps(left, right))
+    };
+    in_vectors(out, operands, vector, portable::add_f16::<TRUNCATE>);
 }
 
 #[target_feature(enable = "avx2,f16c")]
