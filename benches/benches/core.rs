@@ -54,8 +54,14 @@ fn schedules(criterion: &mut Criterion) {
     for (family, ranks, count) in
         [(Family::Tuned, 2, 2), (Family::Tuned, 64, 1 << 20), (Family::Firmware, 16, 256)]
     {
-        let seat =
-            |node| Seat { node, kind: RankKind::Cpu, max_segment_size: 1024, host: node / 8, crowded: false };
+        let seat = |node| Seat {
+            node,
+            kind: RankKind::Cpu,
+            max_segment_size: 1024,
+            host: node / 8,
+            crowded: false,
+            core: None,
+        };
         let roster =
             Roster::new((0..ranks).map(seat).collect(), Firmware::default(), family, Medium::default());
         let mut round = Round::default();

@@ -235,6 +235,7 @@ impl Trace {
             max_segment_size: config.max_segment_size[record.rank],
             host: record.node,
             crowded: false,
+            core: None,
         });
         let firmware = Firmware {
             rx_buffer_count: config.rx_buffer_count,

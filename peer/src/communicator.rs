@@ -93,8 +93,8 @@ impl Communicator {
     /// See [`ErrorKind`]. After a failure in mid-call the output's contents are unspecified.
     #[inline]
     pub fn run<I: Input, O: Output>(&self, mut operation: Operation<I, O>) -> Result<()> {
-        let task = self.resolve(&mut operation)?;
-        self.block_on(&task, operation.buffers())
+        let task = self.resolve(&mut operation);
+        self.block_on(task.as_ref().map_err(Error::clone)?, &mut operation.buffers())
     }
 
     /// Starts a call that owns its buffers, and returns at once. Any number may be outstanding.
@@ -191,16 +191,19 @@ impl Communicator {
         &self.0.session.0
     }
 
-    #[inline]
+    #[inline(always)]
     fn resolve<I: Input, O: Output>(&self, operation: &mut Operation<I, O>) -> Result<Task> {
         operation.resolve(self.rank(), self.size()).map_err(|(call, invalid)| {
             Error::new(ErrorKind::Invalid, invalid).within(format_args!("rank {}: {}", self.rank(), call.op))
         })
     }
 
-    fn block_on(&self, task: &Task, buffers: Buffers<'_>) -> Result<()> {
+    fn block_on(&self, task: &Task, buffers: &mut Buffers<'_>) -> Result<()> {
         let mut engine = self.shared().engine.lock();
-        let run = Run::issue(&mut engine.core, self.0.index, task)?;
+        // The run stays where it was built: moving it is a measurable part of a small call.
+        let mut issued = Run::issue(&mut engine.core, self.0.index, task);
+        let run = issued.as_mut().map_err(|error| error.clone())?;
+        run.persistence = self.shared().persistence(&engine);
         let mut blocking = Blocking { run, buffers, outcome: None };
         self.shared().wait(&mut engine, Patience::Unlimited, &mut blocking);
         blocking.outcome.unwrap_or(Ok(()))
@@ -216,18 +219,17 @@ pub(crate) fn check(roster: &Roster, rank: Rank, call: &Call) -> Result<Algorith
 }
 
 /// A call on borrowed buffers, which only its own thread can advance.
-struct Blocking<'a> {
-    run: Run,
-    buffers: Buffers<'a>,
+struct Blocking<'a, 'b> {
+    run: &'a mut Run,
+    buffers: &'a mut Buffers<'b>,
     outcome: Option<Result<()>>,
 }
 
-impl Waiter for Blocking<'_> {
+impl Waiter for Blocking<'_, '_> {
     #[inline]
     fn attempt(&mut self, engine: &mut Engine) -> Progress {
         if self.outcome.is_none() {
-            match self.run.advance(&mut engine.core, Buffers { output: self.buffers.output, ..self.buffers })
-            {
+            match self.run.advance(&mut engine.core, self.buffers) {
                 Ok(progress @ (Progress::Stuck | Progress::Moved)) => return progress,
                 over => self.outcome = Some(over.map(drop)),
             }
@@ -243,7 +245,7 @@ impl Waiter for Blocking<'_> {
     }
 
     fn run(&self) -> Option<&Run> {
-        self.outcome.is_none().then_some(&self.run)
+        self.outcome.is_none().then_some(self.run)
     }
 }
 

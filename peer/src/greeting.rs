@@ -26,9 +26,21 @@ struct Greeting {
     cores: Vec<usize>,
 }
 
-/// Checks that all CPU ranks have the same cluster, and returns for each rank whether its machine
-/// runs more ranks than they have cores.
-pub(crate) fn exchange(cluster: &Cluster, local: Node, transport: &mut dyn Transport) -> Result<Vec<bool>> {
+/// How a rank shares its machine.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Sharing {
+    /// Whether the machine runs more ranks than they have cores.
+    pub crowded: bool,
+    /// If so and the rank is pinned: the lowest rank that is pinned to the same core.
+    pub core: Option<Node>,
+}
+
+/// Checks that all CPU ranks have the same cluster, and returns how each shares its machine.
+pub(crate) fn exchange(
+    cluster: &Cluster,
+    local: Node,
+    transport: &mut dyn Transport,
+) -> Result<Vec<Sharing>> {
     let settings = shared_settings(cluster);
     let cores = rustix::thread::sched_getaffinity(None).map_err(std::io::Error::from)?;
     let ours = Greeting {
@@ -57,12 +69,17 @@ pub(crate) fn exchange(cluster: &Cluster, local: Node, transport: &mut dyn Trans
 
     all.push((local, ours));
     all.sort_by(|a, b| a.1.machine.cmp(&b.1.machine));
-    let mut crowded = vec![false; cluster.ranks.len()];
+    let mut sharing = vec![Sharing::default(); cluster.ranks.len()];
     for machine in all.chunk_by(|a, b| a.1.machine == b.1.machine) {
         let cores: BTreeSet<_> = machine.iter().flat_map(|(_, greeting)| &greeting.cores).collect();
-        machine.iter().for_each(|(node, _)| crowded[*node] = machine.len() > cores.len());
+        let crowded = machine.len() > cores.len();
+        let pinned = crowded && machine.iter().all(|(_, greeting)| greeting.cores.len() == 1);
+        for (node, greeting) in machine {
+            let mates = machine.iter().filter(|(_, other)| pinned && other.cores == greeting.cores);
+            sharing[*node] = Sharing { crowded, core: mates.map(|(mate, _)| *mate).min() };
+        }
     }
-    Ok(crowded)
+    Ok(sharing)
 }
 
 /// The cluster file without what each rank may choose for itself.

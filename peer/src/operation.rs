@@ -46,7 +46,7 @@ impl<I: Input, O: Output> Operation<I, O> {
     }
 
     /// Works out the call as `rank` of `size` makes it, and checks the buffers against it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn resolve(&mut self, rank: Rank, size: usize) -> Result<Task, (Call, InvalidCall)> {
         let mut call = self.call;
         let operand = self.input.operand();

@@ -15,6 +15,7 @@ use accl_transports::{Listening, Member, Network};
 use crate::cluster::{self, Cluster, TransportKind};
 use crate::communicator::{self, Session};
 use crate::engine::Shared;
+use crate::greeting::Sharing;
 use crate::{Communicator, Error, ErrorKind, Result, greeting};
 
 /// Joins the cluster in `ACCL_CLUSTER`, as the rank that the launcher's variables name.
@@ -78,12 +79,12 @@ impl Listener {
         let Self { cluster, rank, listening } = self;
         let context = |error: Error| error.within(format_args!("rank {rank}: start-up"));
         let mut transport = listening.connect().map_err(|error| context(error.into()))?;
-        let crowded = greeting::exchange(&cluster, rank, &mut *transport).map_err(|error| {
+        let sharing = greeting::exchange(&cluster, rank, &mut *transport).map_err(|error| {
             transport.close();
             context(error)
         })?;
-        let roster = cluster.seated(|node| crowded[node]);
-        let shared = Shared::new(cluster, rank, transport, crowded[rank])?;
+        let roster = cluster.seated(|node| sharing[node]);
+        let shared = Shared::new(cluster, rank, transport, &sharing)?;
         let core = &mut shared.engine.lock().core;
         Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank))
     }
@@ -115,17 +116,18 @@ impl Cluster {
 
     /// What schedules know of the world communicator, taking each rank to have a core of its own.
     pub fn roster(&self) -> Roster {
-        self.seated(|_| false)
+        self.seated(|_| Sharing::default())
     }
 
-    fn seated(&self, crowded: impl Fn(Node) -> bool) -> Roster {
+    fn seated(&self, sharing: impl Fn(Node) -> Sharing) -> Roster {
         let mut hosts = std::collections::HashMap::new();
         let seats = self.ranks.iter().enumerate().map(|(node, entry)| Seat {
             node,
             kind: entry.kind,
             max_segment_size: entry.max_segment_size,
             host: *hosts.entry(accl_transports::host(entry.address)).or_insert(node),
-            crowded: crowded(node),
+            crowded: sharing(node).crowded,
+            core: sharing(node).core,
         });
         use TransportKind::*;
         let medium = Medium {

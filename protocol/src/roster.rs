@@ -21,6 +21,8 @@ pub struct Seat {
     pub host: usize,
     /// Whether its host runs more ranks than it has cores for.
     pub crowded: bool,
+    /// On such a host, the core that it is pinned to, if it is.
+    pub core: Option<usize>,
 }
 
 /// What the links can do.
@@ -45,7 +47,8 @@ pub struct Roster {
 
 /// The ranks grouped by host, for schedules that cross the network as little as they can.
 ///
-/// If all share one host, each rank is a site of its own.
+/// If all share one host, ranks that are pinned to one core are a site, since they share its cache
+/// and cannot run at once. Otherwise each rank is a site of its own.
 #[derive(Clone, Debug)]
 pub(crate) struct Sites {
     /// The ranks, site after site.
@@ -96,6 +99,12 @@ impl Roster {
     #[inline]
     pub fn medium(&self) -> Medium {
         self.medium
+    }
+
+    /// Whether every link is shared memory.
+    #[inline]
+    pub fn in_memory(&self) -> bool {
+        self.medium.shared_memory && self.sites.one_host
     }
 
     /// Whether any rank is an FPGA.
@@ -149,7 +158,12 @@ impl Roster {
 impl Sites {
     fn new(seats: &[Seat]) -> Self {
         let one_host = seats.iter().all(|seat| seat.host == seats[0].host);
-        let key = |rank: Rank| if one_host { rank } else { seats[rank].host };
+        let by_core = seats.iter().all(|seat| seat.core.is_some())
+            && seats.iter().any(|seat| seat.core != seats[0].core);
+        let key = |rank: Rank| match one_host {
+            true => seats[rank].core.filter(|_| by_core).unwrap_or(rank),
+            false => seats[rank].host,
+        };
         let mut order: Vec<Rank> = (0..seats.len()).collect();
         order.sort_by_key(|&rank| key(rank));
         let (mut position, mut site, mut starts) = (order.clone(), order.clone(), Vec::new());
@@ -163,10 +177,12 @@ impl Sites {
         Self { order, position, starts, site, one_host, crowded: seats.iter().any(|seat| seat.crowded) }
     }
 
+    #[inline]
     pub fn count(&self) -> usize {
         self.starts.len() - 1
     }
 
+    #[inline]
     pub fn ranks(&self, site: usize) -> &[Rank] {
         &self.order[self.starts[site]..self.starts[site + 1]]
     }

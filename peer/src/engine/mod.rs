@@ -24,6 +24,7 @@ use accl_transports::shm::Arena;
 use parking_lot::{Condvar, Mutex};
 
 use crate::cluster::Cluster;
+use crate::greeting::Sharing;
 use crate::{Error, ErrorKind, Result};
 use order::Order;
 use progress::Background;
@@ -43,6 +44,8 @@ pub(crate) struct Shared {
     pub arena: Arc<Arena>,
     /// Whether this machine has more ranks than cores, so that a wait must give way at once.
     crowded: bool,
+    /// By node: whether it is known to run on another core, so that giving way does not help it.
+    elsewhere: Vec<bool>,
 }
 
 pub(crate) struct Engine {
@@ -88,7 +91,7 @@ impl Shared {
         cluster: Cluster,
         local: Node,
         transport: Box<dyn Transport>,
-        crowded: bool,
+        sharing: &[Sharing],
     ) -> Result<Arc<Self>> {
         let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
         let arena = transport.arena().map_or_else(Arena::new, Ok)?;
@@ -117,7 +120,11 @@ impl Shared {
             cluster,
             local,
             arena,
-            crowded,
+            crowded: sharing[local].crowded,
+            elsewhere: sharing
+                .iter()
+                .map(|other| sharing[local].core.is_some() && other.core != sharing[local].core)
+                .collect(),
         });
         if lossy {
             shared.rouse(&mut shared.engine.lock())?;

@@ -140,6 +140,6 @@ fn note(unseen: &mut Option<Error>, error: Error) {
 
 fn advance(run: &mut Run, work: &dyn Work, core: &mut Core) -> Result<Progress> {
     let mut progress = Ok(Progress::Stuck);
-    work.with_buffers(&mut |buffers| progress = run.advance(core, buffers));
+    work.with_buffers(&mut |mut buffers| progress = run.advance(core, &mut buffers));
     progress
 }

@@ -41,11 +41,13 @@ pub(crate) struct Run {
     /// When the call was first seen stuck, since it last moved.
     stuck: Option<Instant>,
     logged: bool,
+    /// See [`Machine::persist`].
+    pub persistence: u32,
 }
 
 impl Run {
     /// Gives `task` its place in the communicator's order, unless it is invalid or refused.
-    #[inline]
+    #[inline(always)]
     pub fn issue(core: &mut Core, index: usize, task: &Task) -> Result<Self> {
         let (call, comm) = (&task.call, comm(&mut core.comms, index));
         let (roster, rank) = (comm.group.roster(), comm.group.rank());
@@ -82,12 +84,22 @@ impl Run {
         let plan = Plan::new(roster, rank, *call);
         comm.users += 1;
         let ticket = comm.order.issue(call, [source.is_some(), sink.is_some()]);
-        Ok(Self { comm: index, ticket, plan, machine: None, source, sink, stuck: None, logged: false })
+        Ok(Self {
+            comm: index,
+            ticket,
+            plan,
+            machine: None,
+            source,
+            sink,
+            stuck: None,
+            logged: false,
+            persistence: 0,
+        })
     }
 
     /// Does what can be done now. Once it is done or has failed, the run is over.
     #[inline]
-    pub fn advance(&mut self, core: &mut Core, buffers: Buffers<'_>) -> Result<Progress> {
+    pub fn advance(&mut self, core: &mut Core, buffers: &mut Buffers<'_>) -> Result<Progress> {
         match self.step(core, buffers) {
             Ok(Progress::Stuck) => Ok(Progress::Stuck),
             Ok(Progress::Moved) => {
@@ -143,7 +155,7 @@ impl Run {
     }
 
     #[inline]
-    fn step(&mut self, core: &mut Core, buffers: Buffers<'_>) -> Result<Progress> {
+    fn step(&mut self, core: &mut Core, buffers: &mut Buffers<'_>) -> Result<Progress> {
         core.check_open()?;
         let comm = comm(&mut core.comms, self.comm);
         if let Some(poison) = &comm.poison {
@@ -161,13 +173,14 @@ impl Run {
                 self.stuck = None;
                 let machine = self.machine.insert(core.machines.pop().unwrap_or_default());
                 machine.start(&self.plan.call, &mut comm.group, &mut core.endpoint);
+                machine.persist(self.persistence);
                 machine
             }
         };
         let mut buffers = Buffers {
             input: self.source.as_ref().map_or(buffers.input, |(_, bytes)| bytes),
-            output: self.sink.as_mut().map_or(buffers.output, |(_, bytes)| bytes),
-            ..buffers
+            output: self.sink.as_mut().map_or(&mut *buffers.output, |(_, bytes)| bytes),
+            ..*buffers
         };
         let mut ports =
             Ports { group: &mut comm.group, endpoint: &mut core.endpoint, links: &mut *core.transport };

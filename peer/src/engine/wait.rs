@@ -12,7 +12,11 @@ use super::requests::settle;
 use super::{Core, Engine, Run, Shared};
 
 /// Tries between looks at the clock, when spinning and when yielding.
-const TRIES_PER_LOOK: [u32; 2] = [32, 4];
+const TRIES_PER_LOOK: [u32; 2] = [8, 4];
+/// How often one try looks for the message that a blocking call awaits, when nothing else is to be done.
+const PERSISTENCE: u32 = 12;
+/// Tries before a rank that shares its core gives way, if it awaits only ranks on other cores.
+const GRACE: u32 = 32;
 /// After this long a wait yields the core, in case the peer needs it.
 const SPIN: Duration = Duration::from_micros(100);
 /// How often a wait attends to the links that it does not await.
@@ -78,7 +82,7 @@ impl Shared {
         let caller = patience != Patience::Background;
         engine.background.enter(caller);
         let (mut tries, mut yielding) = (0, self.crowded || !caller);
-        let mut clock: Option<Clock> = None;
+        let (mut clock, mut grace): (Option<Clock>, _) = (None, GRACE);
         let done = loop {
             settle(engine);
             let progress = waiter.attempt(engine);
@@ -92,12 +96,16 @@ impl Shared {
                     (tries, yielding, clock) = (0, self.crowded, None);
                     MutexGuard::bump(engine);
                     // A call that moved has just found its links empty again.
-                    if yielding && progress == Progress::Moved {
+                    grace = GRACE;
+                    if yielding && progress == Progress::Moved && !self.stays(engine, waiter, &mut grace) {
                         std::thread::yield_now();
                     }
                     continue;
                 }
                 clock.iter_mut().for_each(|clock| clock.idle = None);
+            }
+            if yielding && self.stays(engine, waiter, &mut grace) {
+                continue;
             }
             MutexGuard::bump(engine);
             tries += 1;
@@ -117,6 +125,25 @@ impl Shared {
         self.leave(engine, caller);
         settle(engine);
         done
+    }
+
+    /// See [`PERSISTENCE`].
+    #[inline]
+    pub fn persistence(&self, engine: &Engine) -> u32 {
+        if self.crowded || !engine.requests.is_empty() { 0 } else { PERSISTENCE }
+    }
+
+    /// Whether to try again before giving way: a task switch costs more than the message of a
+    /// rank on another core takes.
+    #[inline]
+    fn stays(&self, engine: &mut Engine, waiter: &impl Waiter, grace: &mut u32) -> bool {
+        let mut remote = false;
+        if let Some(run) = waiter.run().filter(|run| *grace > 0 && !run.send_blocked()) {
+            remote = true;
+            run.awaits(&mut engine.core, |node| remote &= self.elsewhere[node]);
+        }
+        *grace = if remote { *grace - 1 } else { 0 };
+        remote
     }
 
     /// Does what is due at `now`. Returns how long nothing has moved, unless patience has run out.

@@ -80,6 +80,18 @@ pub fn widen(out: &mut [u8], from: &[u8]) {
     portable::map(out, from, portable::widen);
 }
 
+/// Copies with stores that go to memory and not to this core's cache, where the CPU has them.
+///
+/// They do not fetch the lines that they overwrite, which suits a destination that is too large for
+/// the cache, or that a distant core holds.
+pub fn stream(out: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = x86::Cpu::detect() {
+        return cpu.stream(out, from);
+    }
+    out.copy_from_slice(from);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -113,6 +125,16 @@ mod tests {
                 portable::zip(&mut plain, operands, portable::max(half::f16::from_le_bytes));
                 assert!(fast == plain, "max, shifted by {shift}");
             }
+        }
+    }
+
+    #[test]
+    fn streaming_copies_any_length_at_any_alignment() {
+        let from = every_f16();
+        for (skip, len) in (0..70).flat_map(|skip| [0, 1, 63, 64, 65, 200, 4096].map(|len| (skip, len))) {
+            let mut out = vec![0xee; skip + len + 1];
+            stream(&mut out[skip..][..len], &from[1001..][..len]);
+            assert_eq!(out, [&vec![0xee; skip], &from[1001..][..len], &[0xee]].concat());
         }
     }
 

@@ -44,6 +44,11 @@ impl Cpu {
         unsafe { narrow::<TRUNCATE>(out, from) }
     }
 
+    pub fn stream(self, out: &mut [u8], from: &[u8]) {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { stream(out, from) }
+    }
+
     pub fn widen(self, out: &mut [u8], from: &[u8]) {
         // SAFETY: `self` proves that the CPU has the features.
         unsafe { widen(out, from) }
@@ -142,6 +147,25 @@ fn widen(out: &mut [u8], from: &[u8]) {
     });
     let done = if _mm256_movemask_ps(nans) != 0 { 0 } else { from.len() / 16 * 16 };
     portable::map(&mut out[done * 2..], &from[done..], portable::widen);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn stream(out: &mut [u8], from: &[u8]) {
+    let (head, out) = out.split_at_mut(out.as_ptr().align_offset(64).min(out.len()));
+    let (first, from) = from.split_at(head.len());
+    head.copy_from_slice(first);
+    let ((lines, tail), (sources, last)) = (out.as_chunks_mut::<64>(), from.as_chunks::<64>());
+    for (line, source) in lines.iter_mut().zip(sources) {
+        // SAFETY: the line is 64 bytes and aligned, any 64 bytes are two vectors, and the fence
+        // below comes before any other access.
+        unsafe {
+            let [low, high] = transmute::<[u8; 64], [__m256i; 2]>(*source);
+            _mm256_stream_si256(line.as_mut_ptr().cast(), low);
+            _mm256_stream_si256(line.as_mut_ptr().add(32).cast(), high);
+        }
+    }
+    _mm_sfence();
+    tail.copy_from_slice(last);
 }
 
 /// Marks the lanes of `floats` that are NaN. The instructions make a NaN quiet, so a conversion that

@@ -27,7 +27,11 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         loop {
             let sequence = &mut self.ports.group.sequences[from][self.state.channel].inbound;
             want.key = self.ports.group.aliased[from].then_some(u64::from(*sequence));
-            let Some(fragment) = self.ports.endpoint.pull(self.ports.links, node, &want)? else { break };
+            let Some(fragment) = self.ports.endpoint.pull(self.ports.links, node, &want)? else {
+                let Some(fewer) = self.state.persistence.1.checked_sub(1) else { break };
+                self.state.persistence.1 = fewer;
+                continue;
+            };
             let (header, offset) = fragment.position();
             let (rest, lacking) = (header.payload_len() - offset, total - cursor.bytes);
             check_stamp(&stamp, header)?;
@@ -173,7 +177,7 @@ fn absorb<L: Links + ?Sized>(
     let wire = memory.types.wire;
     let (shift, mask) = (wire.width().trailing_zeros(), wire.width() - 1);
     let (landed, cut) = (cursor.bytes >> shift, cursor.bytes & mask);
-    let taken = if landing.local.is_none() && memory.dtype(landing.into) == wire {
+    let taken = if landing.local.is_none() && !memory.streaming && memory.dtype(landing.into) == wire {
         let into = memory.bytes_mut(landing.into.skip(landed), (cut + rest + mask) >> shift);
         fragment.read(&mut into[cut..cut + rest])?
     } else {

@@ -31,6 +31,8 @@ pub(super) struct Memory<'a> {
     pub reduction: Option<CustomReduction<'a>>,
     pub types: Types,
     pub arithmetic: Arithmetic,
+    /// Whether copies to the output bypass the cache.
+    pub streaming: bool,
 }
 
 impl Memory<'_> {
@@ -62,9 +64,9 @@ impl Memory<'_> {
     }
 
     pub fn copy(&mut self, from: Place, into: Place, len: usize) {
-        let (arithmetic, dtype) = (self.arithmetic, self.dtype(into));
+        let store = self.storer(into);
         if let (out, [Source { bytes: Some(bytes), dtype: source }]) = self.split(into, [from], len) {
-            arithmetic.convert(out, dtype, bytes, source);
+            store(out, bytes, source);
         }
     }
 
@@ -80,8 +82,7 @@ impl Memory<'_> {
         let (into, wire) = (landing.into.skip(skip), self.types.wire);
         let len = bytes.len() >> wire.width().trailing_zeros();
         let Some(local) = landing.local else {
-            let (arithmetic, dtype) = (self.arithmetic, self.dtype(into));
-            return arithmetic.convert(self.bytes_mut(into, len), dtype, bytes, wire);
+            return self.storer(into)(self.bytes_mut(into, len), bytes, wire);
         };
         let reducer = self.reducer(into);
         let received = Source { bytes: Some(bytes), dtype: wire };
@@ -128,6 +129,16 @@ impl Memory<'_> {
 }
 
 impl<'a> Memory<'a> {
+    #[inline]
+    fn storer(&self, into: Place) -> impl Fn(&mut [u8], &[u8], DType) + use<> {
+        let (arithmetic, dtype) = (self.arithmetic, self.dtype(into));
+        let streaming = self.streaming && into.buffer == Buffer::Output;
+        move |out, bytes, source| match streaming && source == dtype {
+            true => accl_simd::stream(out, bytes),
+            false => arithmetic.convert(out, dtype, bytes, source),
+        }
+    }
+
     #[inline]
     fn reducer(&self, into: Place) -> impl Fn(&mut [u8], Source<'_>, Source<'_>) + use<'a> {
         let (arithmetic, dtype, custom) = (self.arithmetic, self.dtype(into), self.reduction);

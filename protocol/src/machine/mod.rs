@@ -24,6 +24,9 @@ use crate::settings::Family;
 /// A scratch or staging buffer larger than this is freed at the end of its call.
 const MAX_KEPT_BYTES: usize = 64 << 20;
 
+/// An output this large would only pass through the cache, so copies from shared memory go round it.
+const MIN_STREAMED_BYTES: usize = 8 << 20;
+
 /// What one attempt at some work came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
@@ -93,6 +96,9 @@ struct State {
     /// A transfer converted to the wire's type, and the rank that it is for.
     staging: (Vec<u8>, Option<Rank>),
     send_blocked: bool,
+    /// How often a round's last step looks for its message in one attempt, and the same if the
+    /// step at work is that one.
+    persistence: (u32, u32),
 }
 
 /// What a call knows about one other rank.
@@ -148,6 +154,14 @@ impl Machine {
             self.release(ports.group, ports.endpoint);
         }
         Ok(progress)
+    }
+
+    /// Lets each attempt look `times` more for a message that is all that the call waits for.
+    ///
+    /// That notices it sooner than new attempts would, and suits a caller with nothing else to do.
+    #[inline]
+    pub fn persist(&mut self, times: u32) {
+        self.state.persistence.0 = times;
     }
 
     /// Gives up the call. A link on which it sent half a message can send no more.
@@ -235,6 +249,7 @@ impl Machine {
         self.pass += 1;
         let rounding = ports.group.roster.firmware().f16_rounding;
         let memory = Memory {
+            streaming: buffers.output.len() >= MIN_STREAMED_BYTES && ports.group.roster.in_memory(),
             input: buffers.input,
             operand: buffers.operand,
             output: buffers.output,
@@ -256,6 +271,9 @@ impl Machine {
                     if worker.state.fresh && !matches!(lane, Some((_, 1))) {
                         worker.state.flush(worker.ports)?;
                     }
+                    let last = index == self.first
+                        && self.round.steps.get(index + 1).is_none_or(|next| next.after != After::Nothing);
+                    worker.state.persistence.1 = if last { worker.state.persistence.0 } else { 0 };
                     let cursor = &mut self.cursors[index];
                     let progress = worker.work(step, cursor).map_err(|cause| failure(step, cause))?;
                     cursor.over = progress == Progress::Done;

@@ -75,12 +75,14 @@ pub struct Plan {
 
 impl Plan {
     /// The part of `rank` in `call`, by the algorithm that suits it.
-    #[inline]
+    #[inline(always)]
     pub fn new(roster: &Roster, rank: Rank, call: Call) -> Self {
         let to_self = call.op.is_point_to_point() && call.peer == rank;
         // A rank cannot answer its own offer while it sends, so it sends to itself eagerly.
-        let algorithm =
-            Algorithm::choose(roster, &if to_self { Call { streamed: true, ..call } } else { call });
+        let algorithm = match Algorithm::choose(roster, &call) {
+            Algorithm::Firmware(_) if to_self => Algorithm::Firmware(FirmwareAlgorithm::Eager),
+            algorithm => algorithm,
+        };
         Self { call, rank, algorithm }
     }
 }

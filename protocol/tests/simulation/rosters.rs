@@ -33,8 +33,14 @@ pub struct Setup {
 impl Setup {
     /// CPU ranks on a host each, with upstream's default settings and RDMA.
     pub fn cpus(size: usize, family: Family) -> Self {
-        let seat =
-            |node| Seat { node, kind: RankKind::Cpu, max_segment_size: 1024, host: node, crowded: false };
+        let seat = |node| Seat {
+            node,
+            kind: RankKind::Cpu,
+            max_segment_size: 1024,
+            host: node,
+            crowded: false,
+            core: None,
+        };
         let medium = Medium { rdma: true, shared_memory: false };
         Self { seats: (0..size).map(seat).collect(), firmware: Firmware::default(), family, medium }
     }
@@ -58,8 +64,10 @@ impl Setup {
     pub fn any_placement(size: usize, rng: &mut Rng) -> Self {
         let mut setup = Self::cpus(size, Family::Tuned);
         let (hosts, crowded) = (pick(rng, &[1, 1, 0, 2, 3, size.div_ceil(2)]), rng.bool());
+        let pinned = crowded && rng.bool();
         for seat in &mut setup.seats {
             (seat.host, seat.crowded) = (if hosts == 0 { seat.node } else { rng.usize(..hosts) }, crowded);
+            seat.core = pinned.then(|| rng.usize(..3));
         }
         setup.medium.shared_memory = rng.bool();
         setup

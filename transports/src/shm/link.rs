@@ -16,7 +16,9 @@ use accl_protocol::header::Header;
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use smallvec::SmallVec;
+use zerocopy::IntoBytes;
 
+use super::copier::Copier;
 use super::meet::Neighbour;
 use super::memory::Mapping;
 use super::pool::{self, BLOCK, Pool};
@@ -28,7 +30,7 @@ use crate::{StartError, Transport, Watch};
 const SLOTS: usize = 64;
 
 /// A payload shorter than this is copied even if it could be lent, since a loan must be waited for.
-const MIN_LOAN: usize = 2048;
+const MIN_LOAN: usize = 8192;
 
 type Ring = ring::Ring<AtomicU64, SLOTS>;
 type Alarm = ring::Alarm<AtomicU64>;
@@ -80,6 +82,8 @@ struct Peer {
     lent: u64,
     /// The count of released slots at which a send or flush last fell short.
     stalled: Option<u64>,
+    /// For payloads to it alone, and for those that others get too.
+    copiers: [Copier; 2],
 
     /// Slots of its ring that this rank is finished with.
     finished: u64,
@@ -118,6 +122,7 @@ impl Shm {
                 sent: 0,
                 lent: 0,
                 stalled: None,
+                copiers: Default::default(),
                 finished: 0,
                 left: 0,
                 run: None,
@@ -146,12 +151,10 @@ impl Shm {
     }
 
     /// Puts the start of `bytes` where `to` can read it.
-    #[inline]
+    #[inline(always)]
     fn stage(&mut self, to: Node, bytes: &[u8], whole: bool, hint: Hint) -> (Run, usize) {
         if whole && bytes.len() <= INLINE {
-            let mut inline = [0; INLINE];
-            inline[..bytes.len()].copy_from_slice(bytes);
-            return (Run::Inline(inline), bytes.len());
+            return (Run::inline(bytes), bytes.len());
         }
         if let Some(offset) = self.arena.offset_of(bytes).filter(|_| hint.stable && bytes.len() >= MIN_LOAN) {
             let peer = peer(&mut self.peers, to);
@@ -165,7 +168,8 @@ impl Shm {
                 self.reclaim();
             }
             self.last = (identity, self.pool_offset + self.pool.take(len));
-            self.segment.write(self.last.1, &bytes[..len]);
+            let copier = &mut peer(&mut self.peers, to).copiers[usize::from(hint.edition.is_some())];
+            copier.copy(self.segment.vacant(self.last.1, len), &bytes[..len]);
         }
         let peer = peer(&mut self.peers, to);
         self.pool.hand_to(peer.seat, peer.published + 1);
@@ -194,7 +198,7 @@ impl Shm {
     }
 
     /// Gives back the slot that has been read.
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, from: Node) {
         let peer = peer(&mut self.peers, from);
         (peer.run, peer.finished) = (None, peer.finished + 1);
@@ -285,7 +289,7 @@ impl Links for Shm {
             }
         }
         Ok(match (&peer.run, &peer.arena.1) {
-            (Some((Run::Inline(bytes), used)), _) => &bytes[*used..used + peer.left],
+            (Some((Run::Inline(words), used)), _) => &words.as_bytes()[*used..used + peer.left],
             (&Some((Run::Pooled { offset, len }, used)), _) => {
                 peer.segment.handed_over(offset + used, len - used)
             }
@@ -374,7 +378,7 @@ impl Peer {
     }
 
     /// Starts to read `run`, if it lies in the peer's memory and within the message.
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, run: Run) -> Result<(), LinkError> {
         if let (Run::Lent { .. }, (file, mapping @ None)) = (run, &mut self.arena) {
             let unmapped = |error| LinkError::System(format!("its buffers could not be mapped: {error}"));
@@ -390,7 +394,7 @@ impl Peer {
             }
         };
         if !sound {
-            return Err(LinkError::Malformed(format!("{run:?} does not fit its memory and its message")));
+            return Err(LinkError::Malformed("a payload does not fit its memory and its message".into()));
         }
         self.run = Some((run, 0));
         Ok(())

@@ -93,12 +93,12 @@ impl Mapping {
         unsafe { std::slice::from_raw_parts(self.start.add(offset).as_ptr(), len) }
     }
 
-    /// Copies `bytes` to `offset` of a writable mapping, clear of its atomics.
+    /// Bytes of a writable mapping, clear of its atomics, that no other process has been handed.
     #[inline]
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
-        assert!(self.holds(offset, bytes.len()));
-        // SAFETY: it is in bounds, and `&mut self` shows that this process holds no slice of it.
-        unsafe { self.start.add(offset).copy_from_nonoverlapping(NonNull::from(bytes).cast(), bytes.len()) }
+    pub fn vacant(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        assert!(self.holds(offset, len));
+        // SAFETY: it is in bounds, and `&mut self` shows that this process holds no other slice of it.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset).as_ptr(), len) }
     }
 
     /// The address of `offset`, for the one owner of what is there.

@@ -1,6 +1,7 @@
 //! Shared memory between the CPU ranks of one host.
 
 mod arena;
+mod copier;
 mod link;
 mod meet;
 mod memory;

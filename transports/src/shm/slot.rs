@@ -18,18 +18,31 @@ const LONG: u64 = 1 << (NUMBER_BITS + 2);
 #[derive(Clone, Copy, Debug)]
 pub enum Run {
     /// In the slot. It is the whole payload.
-    Inline([u8; INLINE]),
+    Inline([u64; 2]),
     /// In the sender's pool.
     Pooled { offset: usize, len: usize },
     /// In the sender's arena, where the caller has it.
     Lent { offset: usize, len: usize },
 }
 
+impl Run {
+    /// The run of at most [`INLINE`] `bytes`.
+    #[inline]
+    pub fn inline(bytes: &[u8]) -> Self {
+        // Built in registers: reading back words that were stored as bytes would stall the CPU.
+        let word = |bytes: &[u8]| match bytes.first_chunk() {
+            Some(whole) => u64::from_le_bytes(*whole),
+            None => bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+        };
+        Self::Inline([word(bytes), word(bytes.get(8..).unwrap_or_default())])
+    }
+}
+
 /// Calls `publish` with the words of a slot.
 #[inline]
 pub fn encode(header: &Header, run: Run, publish: impl FnOnce(&[u64])) {
     let (place, data): (u64, [u64; 2]) = match run {
-        Run::Inline(bytes) => (0, zerocopy::transmute!(bytes)),
+        Run::Inline(words) => (0, words),
         Run::Pooled { offset, len } => (1, [offset as u64, len as u64]),
         Run::Lent { offset, len } => (2, [offset as u64, len as u64]),
     };
@@ -78,7 +91,7 @@ pub fn header(word: impl Fn(usize) -> u64) -> Result<Header, LinkError> {
 pub fn run(word: impl Fn(usize) -> u64) -> Run {
     let (offset, len) = (word(6) as usize, word(7) as usize);
     match word(0) >> PLACE_SHIFT & 3 {
-        0 => Run::Inline(zerocopy::transmute!([word(6), word(7)])),
+        0 => Run::Inline([word(6), word(7)]),
         1 => Run::Pooled { offset, len },
         _ => Run::Lent { offset, len },
     }

@@ -1,7 +1,7 @@
 //! Each element goes straight to the rank that needs it. A round sends one chunk to each peer and
-//! receives the chunk before, so that a peer's data is usually there when it is wanted.
+//! receives one from each.
 
-use super::{onwards, stage};
+use super::{lag, onwards, stage};
 use crate::call::Op;
 use crate::schedule::{After, Landing, Place, Role, Round, slice};
 
@@ -12,7 +12,7 @@ pub(super) fn fill(role: &Role<'_>, chunk: usize, index: usize, round: &mut Roun
     if op == Op::Allreduce {
         return allreduce(role, chunk, index, round);
     }
-    let (sending, receiving) = (stage(role, chunk, index, 0), stage(role, chunk, index, 1));
+    let (sending, receiving) = (stage(role, chunk, index, 0), stage(role, chunk, index, lag(role, chunk)));
     if let Some((start, len)) = sending {
         let (input, output) = (input.skip(start), output.skip(start));
         let to_each =

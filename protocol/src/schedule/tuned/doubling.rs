@@ -3,18 +3,32 @@
 use super::stage;
 use super::tree::{Shape, Tree};
 use crate::call::Op;
-use crate::schedule::{Landing, Role, Round};
+use crate::schedule::{Landing, Place, Role, Round};
 
 pub(super) fn fill(role: &Role<'_>, chunk: usize, index: usize, round: &mut Round) -> bool {
-    if role.call.op == Op::Allgather {
-        return allgather(role, index, round);
+    match role.call.op {
+        Op::Allgather => return allgather(role, index, round),
+        Op::ReduceScatter if index == 0 => {
+            // It is small, so it costs little for every rank to get every block.
+            allreduce(role, role.input, Place::scratch(0), role.size * role.count, round);
+            round.fence();
+            round.copy(Place::scratch(role.rank * role.count), role.output, role.count);
+        }
+        Op::ReduceScatter => return false,
+        _ => {
+            let Some((start, len)) = stage(role, chunk, index, 0) else { return false };
+            allreduce(role, role.input.skip(start), role.output.skip(start), len, round);
+        }
     }
-    let Some((start, len)) = stage(role, chunk, index, 0) else { return false };
-    let output = role.output.skip(start);
+    true
+}
+
+#[inline]
+fn allreduce(role: &Role<'_>, input: Place, output: Place, len: usize, round: &mut Round) {
     // Only a power of two of the leaders exchange; every other rank reports to one of them.
     let tops = 1 << role.roster.sites().count().ilog2();
     let tree = Tree::new(role, Shape::Forest(tops));
-    let mut partial = tree.up(role.input.skip(start), output, len, round);
+    let mut partial = tree.up(input, output, len, round);
     if tree.parent().is_none() {
         for other in (0..tops.ilog2()).map(|level| tree.depth ^ (1 << level)) {
             round.fence();
@@ -26,7 +40,6 @@ pub(super) fn fill(role: &Role<'_>, chunk: usize, index: usize, round: &mut Roun
     }
     round.fence();
     tree.down(output, len, round);
-    true
 }
 
 /// Bruck's allgather. A rank that holds the d blocks from its own onwards gives them to the rank d

@@ -1,11 +1,11 @@
 //! Allreduce in one step: every rank sends its input to all, and reduces all inputs in rank order.
 
-use super::{onwards, stage};
+use super::{lag, onwards, stage};
 use crate::schedule::{After, Landing, Place, Role, Round};
 
 #[inline]
 pub(super) fn fill(role: &Role<'_>, chunk: usize, index: usize, round: &mut Round) -> bool {
-    let (sending, reducing) = (stage(role, chunk, index, 0), stage(role, chunk, index, 1));
+    let (sending, reducing) = (stage(role, chunk, index, 0), stage(role, chunk, index, lag(role, chunk)));
     if let Some((start, len)) = sending {
         round.multicast(onwards(role), role.input.skip(start), len, !role.call.in_place);
     }

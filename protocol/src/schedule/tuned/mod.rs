@@ -29,11 +29,11 @@ pub enum Method {
         /// The tree's radix.
         radix: usize,
     },
-    /// Allreduce, allgather or barrier between partners twice as far apart in each round.
+    /// Allreduce, allgather, reduce_scatter or barrier between partners twice as far apart in each round.
     Doubling,
     /// Allreduce, allgather or reduce_scatter round a ring that visits each host once.
     Ring,
-    /// Allgather, reduce_scatter or alltoall through rank 0, in the fewest messages.
+    /// Allgather, reduce_scatter or alltoall through one rank of each site, in the fewest messages.
     Star,
 }
 
@@ -44,7 +44,7 @@ impl Method {
             Self::Direct => !matches!(op, Op::Bcast | Op::Reduce | Op::Barrier),
             Self::Exchange => matches!(op, Op::Allreduce | Op::Barrier),
             Self::Tree { .. } => matches!(op, Op::Bcast | Op::Reduce | Op::Allreduce | Op::Barrier),
-            Self::Doubling => matches!(op, Op::Allreduce | Op::Allgather | Op::Barrier),
+            Self::Doubling => matches!(op, Op::Allreduce | Op::Allgather | Op::ReduceScatter | Op::Barrier),
             Self::Ring => matches!(op, Op::Allreduce | Op::Allgather | Op::ReduceScatter),
             Self::Star => matches!(op, Op::Allgather | Op::ReduceScatter | Op::Alltoall),
         }
@@ -98,6 +98,15 @@ fn stage(role: &Role<'_>, chunk: usize, index: usize, lag: usize) -> Option<(usi
     let number = index.checked_sub(lag)?;
     let (start, len) = slice(role.count, chunk, number);
     (len > 0 || number == 0).then_some((start, len))
+}
+
+/// How many rounds after sending a chunk a rank receives its peers' chunks.
+///
+/// One round behind, their data is usually in shared memory by the time that it is wanted, and in
+/// place the input has left before it is overwritten. It does not change the messages.
+#[inline]
+fn lag(role: &Role<'_>, chunk: usize) -> usize {
+    usize::from(role.call.in_place || (role.count > chunk && role.roster.in_memory()))
 }
 
 /// The other ranks, starting after this one, so that no rank is everyone's first.

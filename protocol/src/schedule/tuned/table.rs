@@ -5,6 +5,7 @@ use crate::call::{Call, Op};
 use crate::roster::Roster;
 
 const K: usize = 1024;
+const M: usize = K * K;
 
 /// What limits a communicator.
 #[derive(Clone, Copy)]
@@ -35,37 +36,51 @@ impl TunedAlgorithm {
         let whole = bytes.saturating_mul(size);
         // A star hands a rank its own block back, which compression would have rounded.
         let star = size > 2 && !call.types.compressed();
+        // Some ranks share a host, or on one host a core, so that two levels pay.
+        let grouped = sites.count() < size;
         let flat = Tree { radix: size };
 
         let (method, chunk) = match (call.op, placement) {
             (Barrier, _) if size == 2 => (Exchange, K),
-            (Barrier, Memory) if size <= 16 => (Exchange, K),
-            (Barrier, Crowded) => (flat, K),
+            (Barrier, Memory) if size <= 8 && !grouped => (Exchange, K),
+            (Barrier, Crowded) if !grouped => (flat, K),
             (Barrier, _) => (Doubling, K),
 
-            (Allreduce, Memory) if size == 2 || (size <= 16 && whole <= 16 * K) => (Exchange, 32 * K),
-            (Allreduce, Memory) if whole <= 16 * K => (Doubling, 32 * K),
-            (Allreduce, Memory) => (Direct, 32 * K),
-            (Allreduce, _) if size == 2 => (Exchange, 256 * K),
-            (Allreduce, Crowded) if bytes <= 128 * K => (flat, 256 * K),
-            (Allreduce, Network) if bytes <= 64 * K => (Doubling, 256 * K),
+            (Allreduce, Memory) if size == 2 && bytes <= 128 * K => (Exchange, 64 * K),
+            (Allreduce, Memory) if grouped && bytes <= 128 * K => (Doubling, 64 * K),
+            (Allreduce, Memory) if size <= 8 && whole <= 16 * K => (Exchange, 64 * K),
+            (Allreduce, Memory) if bytes <= 2 * K => (Doubling, 64 * K),
+            (Allreduce, Memory) => (Direct, 64 * K),
+            (Allreduce, _) if size == 2 => (Exchange, 512 * K),
+            (Allreduce, Crowded) if !grouped && bytes <= 128 * K => (flat, 256 * K),
+            (Allreduce, Crowded) if grouped && bytes <= 512 * K => (Doubling, 512 * K),
+            (Allreduce, _) if bytes <= 64 * K => (Doubling, 256 * K),
             (Allreduce, Network) if bytes <= 16 * K * size => (Tree { radix: 2 }, 256 * K),
-            (Allreduce, _) => (Ring, 256 * K),
+            (Allreduce, _) => (Ring, M),
 
-            (Bcast | Reduce, Memory) => (flat, 32 * K),
-            (Bcast | Reduce, Crowded) => (Tree { radix: 2 }, 256 * K),
-            (Bcast | Reduce, Network) if bytes >= 128 * K * sites.count() => (Tree { radix: 1 }, 128 * K),
-            (Bcast | Reduce, Network) => (Tree { radix: 2 }, 128 * K),
-
-            (Allgather | ReduceScatter | Alltoall, Crowded) if star && whole <= 64 * K && size <= 32 => {
-                (Star, K)
+            (Bcast, Memory) if size == 2 && bytes <= 128 * K => (flat, 32 * K),
+            (Bcast | Reduce, Memory) => (flat, 64 * K),
+            (Bcast | Reduce, Network) if sites.count() > 2 && bytes >= 128 * K * sites.count() => {
+                (Tree { radix: 1 }, 128 * K)
             }
-            (Allgather, Crowded | Network) if whole <= 256 * K => (Doubling, K),
-            (ReduceScatter, Network) if star && size > 8 && whole <= 16 * K => (Star, K),
-            (Allgather | ReduceScatter, Network) if bytes >= 16 * K => (Ring, 256 * K),
+            (Bcast, _) if size == 2 => (flat, M),
+            (Bcast | Reduce, _) => (Tree { radix: 2 }, 256 * K),
 
-            (_, Memory) => (Direct, 32 * K),
-            _ => (Direct, 256 * K),
+            (Allgather, Memory) if star && grouped && whole <= 16 * K => (Star, K),
+            (Alltoall, Memory) if star && grouped && whole <= 4 * K && size <= 32 => (Star, K),
+            (ReduceScatter, Memory) if grouped && whole <= 8 * K * size.min(16) => (Doubling, K),
+            (Allgather, Crowded) if star && whole <= 256 * K => (Star, K),
+            (Alltoall, Crowded) if star && bytes <= 8 * K && size <= 16 => (Star, K),
+            (ReduceScatter, Crowded) if !grouped && size > 2 && whole <= 64 * K => (Star, K),
+            (Allgather, Network) if star && grouped && whole <= 64 * K => (Star, K),
+            (Allgather, Crowded | Network) if whole <= 256 * K => (Doubling, K),
+            (ReduceScatter, Crowded) if grouped && whole <= 128 * K => (Doubling, K),
+            (ReduceScatter, Crowded | Network) if size > 2 && whole <= 16 * K => (Doubling, K),
+            (Allgather | ReduceScatter, Crowded | Network) if size > 2 && bytes >= 128 * K => (Ring, M),
+
+            (Send | Recv, Memory) if bytes <= 128 * K => (Direct, 32 * K),
+            (_, Memory) => (Direct, 64 * K),
+            _ => (Direct, M),
         };
         Self { method, chunk: chunk >> width.trailing_zeros() }
     }
