@@ -94,6 +94,11 @@ fn collectives_over_tcp() {
 }
 
 #[test]
+fn collectives_over_udp() {
+    collectives_over("udp");
+}
+
+#[test]
 fn send_and_recv_meet_through_an_address_list() {
     let folder = Folder::new();
     let port = Cluster::local(2, TransportKind::EmulatorTcp).unwrap().ranks[0].address.port();
@@ -172,6 +177,18 @@ fn bad_calls_and_files_are_refused_with_nothing_sent_or_written() {
     }
     assert_eq!(fpga.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
     assert_eq!(folder.file_count(), files);
+}
+
+#[test]
+fn a_failed_call_leaves_the_old_output() {
+    let folder = Folder::new();
+    let _fpga = folder.silent_fpga();
+    folder.write("out", "earlier");
+    let files = folder.file_count();
+    let output =
+        folder.call("recv --cluster fpga.toml --timeout 200ms --peer 0 --count 4 --dtype f32 --output out");
+    assert_ends(&output, 1, "rank 0");
+    assert_eq!((folder.read("out").unwrap(), folder.file_count()), (b"earlier".to_vec(), files));
 }
 
 #[test]
