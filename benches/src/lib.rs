@@ -1,5 +1,7 @@
-//! The sweep behind `accl bench`, and its results.
+//! The sweep behind `accl bench`, its results, and their comparison.
 
+pub mod compare;
+pub mod coyote;
 pub mod pattern;
 pub mod results;
 pub mod sweep;

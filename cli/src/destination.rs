@@ -1,5 +1,6 @@
 //! An output file that appears whole or not at all.
 
+use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -50,6 +51,17 @@ impl Destination {
         }
         Ok(Self { path: path.into(), place })
     }
+}
+
+/// Fails if two of `paths` name one regular file, so that writing one would lose the other.
+pub fn distinct<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> io::Result<()> {
+    let mut seen = HashSet::new();
+    for path in paths.into_iter().filter(|path| path.is_file() || !path.exists()) {
+        if !seen.insert(fs::canonicalize(path).or_else(|_| std::path::absolute(path))?) {
+            return Err(io::Error::other(format!("{} is named twice", path.display())));
+        }
+    }
+    Ok(())
 }
 
 impl Place {

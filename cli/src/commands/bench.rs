@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use accl_benches::coyote;
 use accl_benches::results::{Report, Row};
 use accl_benches::sweep::{Sweep, SweepError};
 use accl_benches::workload::Workload;
@@ -16,7 +17,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use strum::VariantArray;
 
 use crate::cluster_args::ClusterArgs;
-use crate::destination::Destination;
+use crate::destination::{Destination, distinct};
 use crate::failure::Failure;
 use crate::launch::launch;
 
@@ -66,6 +67,9 @@ pub struct Args {
     /// Write the results and the cluster's settings as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Write the results as the log of upstream's Coyote test, which its plot.py reads
+    #[arg(long, value_name = "FILE")]
+    coyote_log: Option<PathBuf>,
     /// This process is one of the ranks that -n asks for
     #[arg(long, hide = true)]
     launched: bool,
@@ -82,9 +86,10 @@ type Format = fn(&Report, &mut dyn Write) -> io::Result<()>;
 pub fn run(args: Args) -> Result<(), Failure> {
     let sweep = args.sweep();
     if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
-        if args.cluster.cluster.is_some() && std::env::var_os(accl_peer::cluster::CLUSTER_VARIABLE).is_none()
-        {
-            return Err(Failure::refused("give -n or --cluster, not both"));
+        // The ranks get these flags too, where they would outrank what the launcher tells them.
+        let inherited = std::env::var_os(accl_peer::cluster::CLUSTER_VARIABLE).map(PathBuf::from);
+        if args.cluster.cluster != inherited || args.cluster.rank.is_some() {
+            return Err(Failure::refused("-n starts every rank itself: leave out --cluster and --rank"));
         }
         let cluster = args.cluster.settings.builder().local(ranks)?;
         preflight(&args, &sweep, &cluster, 0)?;
@@ -147,7 +152,15 @@ fn preflight(
         return Err(Failure::refused("pingpong and bandwidth need two ranks"));
     }
     cells.iter().try_for_each(|cell| cluster.check(rank, &cell.call).map(drop))?;
-    let formats: [(_, Format); 2] = [(&args.csv, Report::write_csv), (&args.json, Report::write_json)];
+    if args.coyote_log.is_some() && !cells.iter().any(|cell| coyote::holds(cell.workload)) {
+        return Err(Failure::refused("--coyote-log would be empty: that log has no barrier or bandwidth"));
+    }
+    let formats: [(_, Format); 3] = [
+        (&args.csv, Report::write_csv),
+        (&args.json, Report::write_json),
+        (&args.coyote_log, coyote::write_log),
+    ];
+    distinct(formats.iter().flat_map(|(path, _)| *path)).map_err(Failure::refused)?;
     let wanted =
         formats.into_iter().filter_map(|(path, format)| Some((path.as_ref().filter(|_| rank == 0)?, format)));
     wanted.map(|(path, format)| Ok((Destination::open(path).map_err(Failure::refused)?, format))).collect()

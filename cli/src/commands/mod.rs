@@ -3,6 +3,7 @@
 mod bench;
 mod call;
 mod check;
+mod compare;
 mod replay;
 mod run;
 mod supervise;
@@ -33,6 +34,7 @@ commands! {
     Call => call,
     Check => check,
     Replay => replay,
+    Compare => compare,
     Run => run,
     Supervise => supervise,
 }
