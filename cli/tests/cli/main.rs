@@ -1,7 +1,9 @@
 //! Tests that run the real `accl` binary.
 
+mod bench;
 mod call;
 mod check;
+mod compare;
 mod replay;
 mod run;
 
