@@ -3,11 +3,11 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::c_int;
-use socket2::{MsgHdr, SockAddr, SockRef};
+use socket2::{MsgHdr, SockAddr, SockAddrStorage, SockRef};
 use zerocopy::IntoBytes;
 
 /// The most records that one [`send_records`] hands over.
@@ -30,7 +30,7 @@ pub(crate) struct Arrival {
     pub len: usize,
     /// The size of each but the last. Never zero.
     pub segment: usize,
-    /// Who sent them, if it was over IPv4.
+    /// Who sent them.
     pub source: Option<SocketAddr>,
     /// How many datagrams the socket had dropped when these came (`SO_RXQ_OVFL`).
     pub drops: u32,
@@ -122,8 +122,9 @@ pub(crate) fn send_datagrams(
 
 /// Reads one datagram, or several that the kernel has joined (`UDP_GRO`).
 pub(crate) fn receive_datagrams(socket: impl AsFd, into: &mut [u8]) -> io::Result<Arrival> {
-    // SAFETY: zeros are a valid `sockaddr_in` and a valid `msghdr`.
-    let (mut name, mut message): (libc::sockaddr_in, libc::msghdr) = unsafe { std::mem::zeroed() };
+    let mut name = SockAddrStorage::zeroed();
+    // SAFETY: zeros are a valid `msghdr`.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
     let mut slice = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
     let mut control = [0u64; 8];
     (message.msg_name, message.msg_namelen) = ((&raw mut name).cast(), size_of_val(&name) as _);
@@ -131,8 +132,8 @@ pub(crate) fn receive_datagrams(socket: impl AsFd, into: &mut [u8]) -> io::Resul
     (message.msg_control, message.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(&control) as _);
     // SAFETY: each pointer in `message` is to live memory of the length given beside it.
     let len = check(unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut message, 0) } as c_int)? as usize;
-    let source = (Ipv4Addr::from(u32::from_be(name.sin_addr.s_addr)), u16::from_be(name.sin_port));
-    let source = (c_int::from(name.sin_family) == libc::AF_INET).then_some(source.into());
+    // SAFETY: the kernel has written an address of this length to `name`.
+    let source = unsafe { SockAddr::new(name, message.msg_namelen) }.as_socket();
     let mut arrival = Arrival { len, segment: len.max(1), source, drops: 0 };
     // SAFETY: the kernel has filled `control` with well-formed entries, and the two that are read hold an int.
     unsafe {

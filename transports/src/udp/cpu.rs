@@ -1,6 +1,7 @@
 //! The link to another CPU rank: numbered datagrams, sent against credit (D8 to D11).
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use accl_protocol::header::{Header, WORD};
@@ -41,6 +42,7 @@ pub(super) struct CpuLink {
     pub heard: bool,
     own_greeting: [u8; WORD],
     port: Port,
+    peer: Option<SocketAddr>,
     scratch: Vec<u8>,
     batch: Batch,
     outgoing: Flow,
@@ -84,6 +86,7 @@ impl CpuLink {
             greeting: None,
             heard: false,
             own_greeting,
+            peer: port.socket.peer_addr()?.as_socket(),
             port,
             scratch: vec![0; READ],
             batch: Batch::new(room.clamp(PREFIX + WORD, MAX_PACKET)),
@@ -167,6 +170,8 @@ impl CpuLink {
             return false;
         }
         match sys::receive_datagrams(&*self.port.socket, &mut self.scratch) {
+            // Between its bind and its connect, the socket took anybody's datagrams (D1).
+            Ok(arrival) if arrival.source != self.peer => return true,
             Ok(arrival) => {
                 let scratch = std::mem::take(&mut self.scratch);
                 let mut datagrams = scratch[..arrival.len].chunks(arrival.segment);
@@ -319,6 +324,18 @@ mod tests {
                 receiver.inbox.discard();
             }
         }
+    }
+
+    /// D1.
+    #[test]
+    fn a_datagram_from_before_the_socket_was_connected_is_dropped() {
+        let [ours, peer, other] = [(); 3].map(|()| Port::claim(([127, 0, 0, 1], 0).into(), &[]).unwrap().0);
+        let status = Prefix::new(Purpose::Status, 0, 0);
+        other.socket.send_to(status.as_bytes(), &ours.socket.local_addr().unwrap()).unwrap();
+        ours.socket.connect(&peer.socket.local_addr().unwrap()).unwrap();
+        let mut link = CpuLink::new(ours, 4096, [0; WORD]).unwrap();
+        link.drain();
+        assert!(!link.heard);
     }
 
     fn pair(room: usize) -> [CpuLink; 2] {

@@ -106,7 +106,7 @@ impl Fpgas {
         let Some(index) = self.links.iter().position(|link| Some(link.address) == source) else {
             self.strangers += 1;
             if self.strangers.is_power_of_two() {
-                let source = source.map_or("an IPv6 address".into(), |source| source.to_string());
+                let source = source.map_or("an unknown address".into(), |source| source.to_string());
                 tracing::warn!(
                     "dropped a datagram from {source}, which is no rank ({} so far)",
                     self.strangers

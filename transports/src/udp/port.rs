@@ -40,8 +40,6 @@ impl Port {
         for peer in peers {
             let port = Self::bind(address, !ports.is_empty(), CPU_BUFFER)?;
             port.socket.connect(&(*peer).into())?;
-            // Until it was connected, anybody's datagrams could land here.
-            while sys::receive_datagrams(&*port.socket, &mut []).is_ok() {}
             ports.push(port);
         }
         let shared = Self::bind(address, !ports.is_empty(), FPGA_BUFFER)?;
