@@ -143,6 +143,8 @@ pub enum Fault {
     F20,
     /// A tree reduce offers a buffer that is in use.
     F21,
+    /// A done overtakes its write inside the emulator.
+    F22,
     /// Rendezvous on TCP or UDP.
     U1,
     /// An alltoall with compression or streams.

@@ -76,7 +76,8 @@ fn suspects(core: &Core, roster: &Roster, run: &Run) -> Vec<String> {
     ];
     let Plan { call, rank, algorithm, .. } = run.plan;
     let risks = faults::risks(roster, rank, &call, core.emulated);
-    suspects.extend(risks.iter().map(ToString::to_string));
+    // F22 gives wrong data, and never a hang.
+    suspects.extend(risks.iter().filter(|risk| risk.fault != Fault::F22).map(ToString::to_string));
     let eager = algorithm == Algorithm::Firmware(FirmwareAlgorithm::Eager);
     if !eager && risks.iter().all(|risk| risk.fault != Fault::F10) {
         suspects.push("F10, if an FPGA took an offer of this call for an earlier one".into());

@@ -78,5 +78,21 @@ pub fn risks(roster: &Roster, rank: Rank, call: &Call, emulated: bool) -> Vec<Ri
     };
     let condition = "has to set aside more than 9 offers and dones while one rank is late".into();
     add(Fault::F20, size >= CROWD && !emulated, &mut set_aside, condition);
+
+    let is_written_to = |&other: &Rank| match call.op {
+        Op::Send => other == call.peer,
+        Op::Recv => other == rank,
+        Op::Bcast | Op::Scatter => other != call.root,
+        Op::Reduce if algorithm == FirmwareAlgorithm::Tree => {
+            let place = (other + size - call.root) % size;
+            place.is_multiple_of(2) && place + 1 < size
+        }
+        Op::Gather | Op::Reduce => other == call.root,
+        op => op != Op::Barrier,
+    };
+    let condition =
+        "is upstream's emulator on a busy machine, which can read a buffer before it is written".into();
+    let writes = emulated && rdma && algorithm != FirmwareAlgorithm::Eager;
+    add(Fault::F22, writes, &mut (0..size).filter(is_written_to), condition);
     risks
 }

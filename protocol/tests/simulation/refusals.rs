@@ -285,11 +285,12 @@ fn f11_a_shared_rank_number() {
 }
 
 #[test]
-fn f9_f10_f19_f20_are_risks() {
+fn f9_f10_f19_f20_f22_are_risks() {
     let scatter = Scene::new(3, Op::Scatter, 7 * 256, 1);
     assert_eq!(scatter.eager().risks(true), [(F9, 1)]);
     assert_eq!([scatter.eager().risks(false), scatter.eager().count(6 * 256).risks(true)], [[], []]);
     assert_eq!(scatter.risks(false), [(F10, 1)]);
+    assert_eq!(scatter.risks(true), [(F10, 1), (F22, 0)]);
     assert_eq!(scatter.fpgas(|rank| rank != 1).risks(false), []);
     let long = scatter.eager().buffers(8192).count(1200);
     assert_eq!(long.risks(false), [(F19, 0)]);
