@@ -86,6 +86,11 @@ impl Communicator {
         self.0.roster.family()
     }
 
+    /// Sets the deadline of this rank's calls, on every communicator, in place of the cluster's `timeout`.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.shared().engine.lock().core.timeout = timeout;
+    }
+
     /// Makes a call and waits for it, on this thread.
     ///
     /// # Errors

@@ -10,7 +10,7 @@ use accl_protocol::settings::RankKind;
 use accl_protocol::{Node, Rank};
 use accl_transports::emulator::{self, Backend};
 use accl_transports::rdma::ENDPOINT_BYTES;
-use accl_transports::{Listening, Member, Network};
+use accl_transports::{Listening, Member, Network, Transport};
 
 use crate::cluster::{self, Cluster, TransportKind};
 use crate::communicator::{self, Session};
@@ -76,6 +76,15 @@ impl Listener {
 
     /// Reaches every other rank, and checks that the CPU ranks among them have the same cluster.
     pub fn connect(self) -> Result<Communicator> {
+        self.connect_through(|transport| transport)
+    }
+
+    /// [`connect`](Self::connect), after which the rank uses the transport that `wrap` makes of its
+    /// own: one that logs messages, for example.
+    pub fn connect_through(
+        self,
+        wrap: impl FnOnce(Box<dyn Transport>) -> Box<dyn Transport>,
+    ) -> Result<Communicator> {
         let Self { cluster, rank, listening } = self;
         let context = |error: Error| error.within(format_args!("rank {rank}: start-up"));
         let mut transport = listening.connect().map_err(|error| context(error.into()))?;
@@ -84,7 +93,7 @@ impl Listener {
             context(error)
         })?;
         let roster = cluster.seated(|node| sharing[node]);
-        let shared = Shared::new(cluster, rank, transport, &sharing)?;
+        let shared = Shared::new(cluster, rank, wrap(transport), &sharing)?;
         let core = &mut shared.engine.lock().core;
         Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank))
     }
