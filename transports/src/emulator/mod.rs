@@ -3,6 +3,7 @@
 //! A rank publishes its packets where the emulator of its number would, and subscribes to every
 //! other node. CPU ranks reach each other the same way.
 
+pub mod command;
 mod link;
 pub mod packet;
 pub mod zmtp;

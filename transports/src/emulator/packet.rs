@@ -105,6 +105,16 @@ impl Backend {
         }
         (packet, len)
     }
+
+    /// Every packet of a message to `to`.
+    pub fn packets(self, to: Node, header: &Header, payload: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+        let mut next = Some(0);
+        std::iter::from_fn(move || {
+            let (cut, (packet, len)) = (next?, self.pack(to, header, payload, next?));
+            next = Some(cut + len).filter(|&cut| cut < payload.len());
+            Some(packet)
+        })
+    }
 }
 
 /// Takes apart the packets that one node sends another.
