@@ -1,5 +1,11 @@
-//! Checks against upstream ACCL: recordings of its emulator, and their replay.
+//! Checks against upstream ACCL: recordings of its emulator, their replay, and the conformance suite.
 
+pub mod agent;
+pub mod conform;
+pub mod host;
 pub mod messages;
+pub mod model;
 pub mod replay;
+pub mod rig;
+pub mod tap;
 pub mod trace;

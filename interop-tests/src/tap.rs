@@ -1,0 +1,199 @@
+//! Watching the messages that ranks send.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use accl_protocol::Node;
+use accl_protocol::header::{Header, Kind};
+use accl_protocol::links::{Hint, LinkError, Links, Taken};
+use accl_transports::emulator::Backend;
+use accl_transports::emulator::packet::{self, Ports, Socket, Unpacker};
+use accl_transports::emulator::zmtp::{Connection, Role};
+use accl_transports::{Transport, Watch};
+use parking_lot::Mutex;
+
+use crate::host::{HostError, Limit};
+use crate::messages::Message;
+use crate::trace::{Hex, Packet};
+
+/// What was seen on each link, by sender and receiver.
+pub type Traffic = BTreeMap<(Node, Node), Flow>;
+
+/// What was seen on one link.
+#[derive(Clone, Debug, Default)]
+pub struct Flow {
+    /// The messages. The payload of the last may be incomplete.
+    pub messages: Vec<Message>,
+    /// Their packets, if those were seen too.
+    pub packets: Vec<Packet>,
+}
+
+/// Where taps put what they see.
+#[derive(Clone, Default)]
+pub struct Log(Arc<Mutex<(Traffic, u64)>>);
+
+impl Log {
+    /// Takes what has been seen.
+    pub fn take(&self) -> Traffic {
+        std::mem::take(&mut *self.0.lock()).0
+    }
+
+    /// Whether `link` has carried this many whole messages.
+    pub fn has(&self, link: (Node, Node), count: usize) -> bool {
+        let whole = |message: &&Message| message.payload.len() == message.header.payload_len();
+        self.0.lock().0.get(&link).map_or(0, |flow| flow.messages.iter().filter(whole).count()) >= count
+    }
+
+    /// Notes the start of a message, or more of its payload, or both.
+    fn note(&self, link: (Node, Node), header: Option<Header>, payload: &[u8], packet: Option<&[u8]>) {
+        let (traffic, order) = &mut *self.0.lock();
+        let flow = traffic.entry(link).or_default();
+        *order += 1;
+        flow.packets.extend(packet.map(|bytes| Packet {
+            order: *order,
+            dest: link.1,
+            hex: Hex(bytes.into()),
+        }));
+        match (header, flow.messages.last_mut().map(|last| &mut last.header)) {
+            // An RDMA link may report one write in parts.
+            (Some(next), Some(last))
+                if [next.kind, last.kind] == [Kind::Write; 2]
+                    && next.address == last.address.wrapping_add(last.count.into()) =>
+            {
+                last.count = last.count.wrapping_add(next.count);
+            }
+            (Some(header), _) => flow.messages.push(Message { header, payload: Vec::new(), order: 0 }),
+            (None, _) => {}
+        }
+        if let Some(message) = flow.messages.last_mut() {
+            message.payload.extend_from_slice(payload);
+            message.order = *order;
+        }
+    }
+}
+
+/// A CPU rank's transport, which logs what it sends, and what it gets from the nodes with no tap.
+pub(crate) struct Tapped {
+    pub inner: Box<dyn Transport>,
+    pub log: Log,
+    pub local: Node,
+    /// By node: whether its messages are logged here.
+    pub untapped: Vec<bool>,
+}
+
+impl Links for Tapped {
+    fn send(&mut self, to: Node, header: &Header, payload: &[u8], hint: Hint) -> Result<Taken, LinkError> {
+        let taken = self.inner.send(to, header, payload, hint)?;
+        if taken == Taken::All {
+            self.log.note((self.local, to), Some(*header), payload, None);
+        }
+        Ok(taken)
+    }
+
+    fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
+        self.inner.flush(to)
+    }
+
+    fn recall(&mut self, to: Node) {
+        self.inner.recall(to);
+    }
+
+    fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
+        let header = self.inner.header(from)?;
+        if header.is_some() && self.untapped[from] {
+            self.log.note((from, self.local), header, &[], None);
+        }
+        Ok(header)
+    }
+
+    fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
+        self.inner.payload(from)
+    }
+
+    fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
+        if self.untapped[from] {
+            self.log.note((from, self.local), None, &self.inner.payload(from)?[..len], None);
+        }
+        self.inner.consume(from, len)
+    }
+
+    fn read(&mut self, from: Node, into: &mut [u8]) -> Result<usize, LinkError> {
+        let len = self.inner.read(from, into)?;
+        if self.untapped[from] {
+            self.log.note((from, self.local), None, &into[..len], None);
+        }
+        Ok(len)
+    }
+}
+
+impl Transport for Tapped {
+    fn progress(&mut self) {
+        self.inner.progress();
+    }
+
+    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
+        self.inner.watch(reading, watch);
+    }
+
+    fn lossy(&self) -> bool {
+        self.inner.lossy()
+    }
+
+    fn close(&mut self) {
+        self.inner.close();
+    }
+}
+
+/// A subscription to every packet of one emulator (Z3).
+pub(crate) struct PacketTap {
+    connection: Connection,
+    node: Node,
+    /// By destination.
+    unpackers: Vec<Unpacker>,
+}
+
+impl PacketTap {
+    /// Subscribes to `node`, which must be up and have sent nothing.
+    pub fn open(ports: Ports, backend: Backend, node: Node, limit: &Limit) -> Result<Self, HostError> {
+        let failed = |error: io::Error| HostError::Failed(format!("its packet port: {error}"));
+        let mut connection =
+            Connection::dial(ports.address(Socket::Packets, node), Role::Sub).map_err(failed)?;
+        connection.subscribe(b"");
+        loop {
+            connection.receive().and_then(|_| connection.flush()).map_err(failed)?;
+            if connection.is_settled() {
+                return Ok(Self { connection, node, unpackers: vec![Unpacker::new(backend); ports.nodes] });
+            }
+            limit.check("the subscription to its packets")?;
+            let mut watch = Watch::new(Limit::GLANCE);
+            connection.watch(&mut watch);
+            watch.sleep();
+        }
+    }
+
+    /// Logs what has come, after waiting up to `patience` for it, and says whether anything had.
+    pub fn drain(taps: &mut [Self], log: &Log, patience: Duration) -> Result<bool, String> {
+        let (mut watch, mut any) = (Watch::new(patience), false);
+        taps.iter().for_each(|tap| tap.connection.watch(&mut watch));
+        watch.sleep();
+        for tap in taps {
+            while tap.take(log).map_err(|reason| format!("the packets of rank {}: {reason}", tap.node))? {
+                any = true;
+            }
+        }
+        Ok(any)
+    }
+
+    fn take(&mut self, log: &Log) -> Result<bool, String> {
+        let Some(frames) = self.connection.receive().map_err(|error| error.to_string())? else {
+            return Ok(false);
+        };
+        let (to, packet) = packet::decode(&frames)?;
+        let unpacker = self.unpackers.get_mut(to).ok_or_else(|| format!("one goes to session {to}"))?;
+        let (header, payload) = unpacker.unpack(&packet)?;
+        log.note((self.node, to), header, payload, Some(&packet));
+        Ok(true)
+    }
+}
