@@ -2,6 +2,7 @@
 
 pub mod compare;
 pub mod coyote;
+pub mod mixed;
 pub mod pattern;
 pub mod results;
 pub mod sweep;

@@ -6,9 +6,9 @@ use accl_peer::{Communicator, Function, Result, TAG_ANY};
 use rustix::time::{ClockId, clock_gettime};
 
 /// The most timed iterations that a time budget gives.
-const MAX_ITERATIONS: usize = 5000;
+pub const MAX_ITERATIONS: usize = 5000;
 /// The fewest.
-const MIN_ITERATIONS: usize = 7;
+pub const MIN_ITERATIONS: usize = 7;
 /// Warm-up ends with a batch of this many iterations at the latest.
 const MAX_WARM_UP_BATCH: usize = 256;
 

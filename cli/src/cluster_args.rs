@@ -41,7 +41,7 @@ impl ClusterArgs {
 }
 
 /// What completes an address list, or overrides a cluster file.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Settings that override the cluster file")]
 pub struct Settings {
     /// auto, tcp, udp, shm, roce, verbs, quic, emulator-tcp, emulator-udp or emulator-rdma
@@ -95,6 +95,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Whether any other flag was given.
+    pub fn has_more_than_transport_and_schedule(&self) -> bool {
+        *self != Self { transport: self.transport, schedule: self.schedule, ..Self::default() }
+    }
+
     /// A builder that holds the flags that were given.
     pub fn builder(&self) -> ClusterBuilder {
         ClusterBuilder::new()

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::process::ExitCode;
 
+use accl_interop::rig::RigError;
 use accl_peer::cluster::ClusterError;
 
 /// Why a command did not finish.
@@ -57,6 +58,12 @@ impl Failure {
 impl From<ClusterError> for Failure {
     fn from(error: ClusterError) -> Self {
         Self::refused(error)
+    }
+}
+
+impl From<RigError> for Failure {
+    fn from(error: RigError) -> Self {
+        if matches!(error, RigError::Failed(_)) { Self::failed(error) } else { Self::refused(error) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The `accl` command: arguments and printing. See `docs/commands.md`.
 
+mod agent_args;
 mod arrays;
 mod cluster_args;
 mod commands;

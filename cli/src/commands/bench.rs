@@ -1,14 +1,18 @@
 //! `accl bench`: a verified sweep.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use accl_benches::coyote;
-use accl_benches::results::{Report, Row};
+use accl_benches::mixed::Mixed;
+use accl_benches::results::{Platform, Report, Row};
 use accl_benches::sweep::{Sweep, SweepError};
-use accl_benches::workload::Workload;
+use accl_benches::workload::{Cell, Workload};
+use accl_interop::rig::RigError;
 use accl_peer::cluster::Cluster;
 use accl_peer::cluster::values::{choice, duration, size};
 use accl_peer::{DType, Function};
@@ -16,6 +20,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use strum::VariantArray;
 
+use crate::agent_args::AgentArgs;
 use crate::cluster_args::ClusterArgs;
 use crate::destination::{Destination, distinct};
 use crate::failure::Failure;
@@ -24,11 +29,13 @@ use crate::launch::launch;
 /// Time calls over a range of sizes, and check every result
 ///
 /// With -n it starts the ranks itself, pinned to this host's cores in turn. With a cluster file it is
-/// one rank, to be started on each host by mpirun or srun; rank 0 prints and writes the results.
+/// one rank, to be started on each host by mpirun or srun; rank 0 prints and writes the results. With
+/// --agent it is started once, and drives every rank of a cluster that has FPGAs.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  accl bench -n 4\n  \
     accl bench allreduce,pingpong -n 2 --transport tcp --sizes 8:16M --csv cpu.csv\n  \
-    mpirun -n 8 accl bench --cluster cluster.toml")]
+    mpirun -n 8 accl bench --cluster cluster.toml\n  \
+    accl bench --cluster mixed.toml --agent 0=fpga-host:7000 --sizes 64:4K")]
 pub struct Args {
     /// pingpong, bandwidth, barrier, bcast, scatter, gather, allgather, reduce, allreduce,
     /// reduce_scatter or alltoall [default: all]
@@ -74,6 +81,8 @@ pub struct Args {
     #[arg(long, hide = true)]
     launched: bool,
     #[command(flatten)]
+    agents: AgentArgs,
+    #[command(flatten)]
     cluster: ClusterArgs,
 }
 
@@ -84,7 +93,10 @@ struct Sizes(Vec<usize>);
 type Format = fn(&Report, &mut dyn Write) -> io::Result<()>;
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    let sweep = args.sweep();
+    let (sweep, agents) = (args.sweep(), args.agents.by_rank()?);
+    if !agents.is_empty() {
+        return run_mixed(&args, &sweep, agents);
+    }
     if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
         // The ranks get these flags too, where they would outrank what the launcher tells them.
         let inherited = std::env::var_os(accl_peer::cluster::CLUSTER_VARIABLE).map(PathBuf::from);
@@ -121,6 +133,46 @@ pub fn run(args: Args) -> Result<(), Failure> {
     Ok(world.close()?)
 }
 
+/// Drives every rank from this process, and skips what the FPGAs cannot do.
+fn run_mixed(args: &Args, sweep: &Sweep, agents: BTreeMap<usize, SocketAddr>) -> Result<(), Failure> {
+    let path = args.cluster.cluster.as_ref().filter(|_| args.ranks.is_none() && !sweep.shared_buffers);
+    let path = path.ok_or_else(|| {
+        Failure::refused("--agent needs --cluster, and goes with neither -n nor --shared-buffers")
+    })?;
+    let cluster = args.cluster.settings.builder().load(path)?;
+    let cells = sweep.cells(cluster.ranks.len());
+    let files = files(args, &cells)?;
+    let mut mixed = Mixed::start(&cluster, agents)?;
+    let (mut report, table) = (Report::new(&cluster), Table::new(&cluster, cells.len()));
+    table.print(format_args!(
+        "# platform: {}",
+        match mixed.platform() {
+            Platform::Emulator => "emulator, whose time says nothing about an FPGA's".into(),
+            other => other.to_string(),
+        }
+    ));
+    for cell in &cells {
+        match mixed.measure(sweep, cell) {
+            Ok(row) => {
+                table.add(&row);
+                report.rows.push(row);
+            }
+            Err(RigError::Unsupported(reason)) => {
+                table.0.inc(1);
+                table.print(format_args!("# skipped {} of {} bytes: {reason}", cell.workload, cell.bytes));
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    if report.rows.is_empty() {
+        return Err(Failure::refused("nothing could be measured on this cluster"));
+    }
+    files
+        .into_iter()
+        .try_for_each(|(file, format)| file.write(|to| format(&report, to)))
+        .map_err(Failure::failed)
+}
+
 impl Args {
     fn sweep(&self) -> Sweep {
         Sweep {
@@ -145,13 +197,18 @@ fn preflight(
     rank: usize,
 ) -> Result<Vec<(Destination, Format)>, Failure> {
     if cluster.has_fpga() {
-        return Err(Failure::refused("a cluster with FPGA ranks needs an agent on each FPGA host"));
+        return Err(Failure::refused("a cluster with FPGA ranks needs --agent for each of them"));
     }
     let cells = sweep.cells(cluster.ranks.len());
     if cells.is_empty() {
         return Err(Failure::refused("pingpong and bandwidth need two ranks"));
     }
     cells.iter().try_for_each(|cell| cluster.check(rank, &cell.call).map(drop))?;
+    if rank == 0 { files(args, &cells) } else { Ok(Vec::new()) }
+}
+
+/// The files to write, each with its format.
+fn files(args: &Args, cells: &[Cell]) -> Result<Vec<(Destination, Format)>, Failure> {
     if args.coyote_log.is_some() && !cells.iter().any(|cell| coyote::holds(cell.workload)) {
         return Err(Failure::refused("--coyote-log would be empty: that log has no barrier or bandwidth"));
     }
@@ -161,8 +218,7 @@ fn preflight(
         (&args.coyote_log, coyote::write_log),
     ];
     distinct(formats.iter().flat_map(|(path, _)| *path)).map_err(Failure::refused)?;
-    let wanted =
-        formats.into_iter().filter_map(|(path, format)| Some((path.as_ref().filter(|_| rank == 0)?, format)));
+    let wanted = formats.into_iter().filter_map(|(path, format)| Some((path.as_ref()?, format)));
     wanted.map(|(path, format)| Ok((Destination::open(path).map_err(Failure::refused)?, format))).collect()
 }
 

@@ -1,9 +1,11 @@
 //! The commands. Each module has an `Args`, whose doc is its help, and a `run` that takes it.
 
+mod agent;
 mod bench;
 mod call;
 mod check;
 mod compare;
+mod conform;
 mod replay;
 mod run;
 mod supervise;
@@ -30,8 +32,10 @@ macro_rules! commands {
 }
 
 commands! {
+    Agent => agent,
     Bench => bench,
     Call => call,
+    Conform => conform,
     Check => check,
     Replay => replay,
     Compare => compare,

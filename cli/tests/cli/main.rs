@@ -4,6 +4,7 @@ mod bench;
 mod call;
 mod check;
 mod compare;
+mod conform;
 mod replay;
 mod run;
 
