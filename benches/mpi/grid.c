@@ -15,11 +15,17 @@
 #define WORLD MPI_COMM_WORLD
 
 enum { MIN_ITERATIONS = 7, MAX_ITERATIONS = 5000, MAX_WARM_UP_BATCH = 256, PAGE = 4096, RANGE = 1021 };
-enum op { PINGPONG, BARRIER, BCAST, ALLGATHER, ALLREDUCE, REDUCE_SCATTER, ALLTOALL, OPS };
-static const char *const NAMES[OPS] = {"pingpong",  "barrier",        "bcast",   "allgather",
-                                       "allreduce", "reduce_scatter", "alltoall"};
+enum op {
+  PINGPONG, BARRIER, BCAST, ALLREDUCE, SENDRECV, SCAN, EXSCAN,
+  /* From here on, a buffer has a block for each rank. */
+  ALLGATHER, REDUCE_SCATTER, ALLTOALL, SCATTERV, GATHERV, ALLGATHERV, REDUCE_SCATTERV, ALLTOALLV, OPS
+};
+static const char *const NAMES[OPS] = {
+    "pingpong",  "barrier",        "bcast",    "allreduce", "sendrecv", "scan",       "exscan",
+    "allgather", "reduce_scatter", "alltoall", "scatterv",  "gatherv",  "allgatherv", "reduce_scatterv",
+    "alltoallv"};
 
-static int rank, ranks;
+static int rank, ranks, *counts, *starts_of;
 static float *input, *output;
 
 static int64_t now(void) {
@@ -50,6 +56,19 @@ static int64_t iterate(enum op op, int count, int64_t *start) {
   case ALLREDUCE: MPI_Allreduce(input, output, count, MPI_FLOAT, MPI_SUM, WORLD); break;
   case REDUCE_SCATTER: MPI_Reduce_scatter_block(input, output, count, MPI_FLOAT, MPI_SUM, WORLD); break;
   case ALLTOALL: MPI_Alltoall(input, count, MPI_FLOAT, output, count, MPI_FLOAT, WORLD); break;
+  case SENDRECV:
+    MPI_Sendrecv(input, count, MPI_FLOAT, (rank + 1) % ranks, 0, output, count, MPI_FLOAT,
+                 (rank + ranks - 1) % ranks, 0, WORLD, MPI_STATUS_IGNORE);
+    break;
+  case SCAN: MPI_Scan(input, output, count, MPI_FLOAT, MPI_SUM, WORLD); break;
+  case EXSCAN: MPI_Exscan(input, output, count, MPI_FLOAT, MPI_SUM, WORLD); break;
+  case SCATTERV: MPI_Scatterv(input, counts, starts_of, MPI_FLOAT, output, count, MPI_FLOAT, 0, WORLD); break;
+  case GATHERV: MPI_Gatherv(input, count, MPI_FLOAT, output, counts, starts_of, MPI_FLOAT, 0, WORLD); break;
+  case ALLGATHERV: MPI_Allgatherv(input, count, MPI_FLOAT, output, counts, starts_of, MPI_FLOAT, WORLD); break;
+  case REDUCE_SCATTERV: MPI_Reduce_scatter(input, output, counts, MPI_FLOAT, MPI_SUM, WORLD); break;
+  case ALLTOALLV:
+    MPI_Alltoallv(input, counts, starts_of, MPI_FLOAT, output, counts, starts_of, MPI_FLOAT, WORLD);
+    break;
   default: MPI_Barrier(WORLD);
   }
   return now();
@@ -71,12 +90,16 @@ static int warm_up(enum op op, int count, int64_t budget) {
 }
 
 static void check(enum op op, int count) {
-  int blocks = op == ALLGATHER || op == ALLTOALL ? ranks : op == BARRIER || (op == BCAST && rank == 0) ? 0 : 1;
-  long first = op == REDUCE_SCATTER || op == ALLTOALL ? (long)rank * count : 0;
+  if (op == BARRIER || (rank == 0 ? op == BCAST || op == EXSCAN : op == GATHERV)) return;
+  int scatters = op == REDUCE_SCATTER || op == REDUCE_SCATTERV || op == SCATTERV;
+  int blocks = op >= ALLGATHER && !scatters ? ranks : 1;
+  int summed = op == SCAN ? rank + 1 : op == EXSCAN ? rank : 1;
+  if (op == ALLREDUCE || op == REDUCE_SCATTER || op == REDUCE_SCATTERV) summed = ranks;
+  long first = scatters || op == ALLTOALL || op == ALLTOALLV ? (long)rank * count : 0;
   for (int block = 0; block < blocks; block++)
     for (long i = 0; i < count; i++) {
-      float expected = value(op == PINGPONG ? 1 - rank : block, first + i);
-      if (op == ALLREDUCE || op == REDUCE_SCATTER) expected = ranks * expected + 7 * ranks * (ranks - 1) / 2;
+      int source = op == PINGPONG || op == SENDRECV ? (rank + ranks - 1) % ranks : block;
+      float expected = summed * value(source, first + i) + 7 * summed * (summed - 1) / 2;
       if (output[(long)block * count + i] != expected) fail("wrong result", NAMES[op]);
     }
 }
@@ -87,8 +110,9 @@ static int ascending(const void *a, const void *b) {
 
 static void measure(enum op op, long bytes, int64_t budget) {
   static int64_t starts[MAX_ITERATIONS], times[MAX_ITERATIONS];
-  int blocks = op == ALLGATHER || op == REDUCE_SCATTER || op == ALLTOALL ? ranks : 1;
+  int blocks = op >= ALLGATHER ? ranks : 1;
   int count = bytes / 4 / blocks > 0 ? bytes / 4 / blocks : 1;
+  for (int i = 0; i < ranks; i++) counts[i] = count, starts_of[i] = i * count;
   int iterations = warm_up(op, count, budget);
   memset(output, 0xee, 4L * count * blocks);
   for (int i = 0; i < iterations; i++) times[i] = iterate(op, count, &starts[i]);
@@ -127,7 +151,9 @@ int main(int argc, char **argv) {
   largest = (largest + PAGE - 1) / PAGE * PAGE;
   input = aligned_alloc(PAGE, largest);
   output = aligned_alloc(PAGE, largest);
-  if (!input || !output) fail("out of memory", "buffers");
+  counts = calloc(ranks, sizeof *counts);
+  starts_of = calloc(ranks, sizeof *starts_of);
+  if (!input || !output || !counts || !starts_of) fail("out of memory", "buffers");
   for (long i = 0; i < largest / 4; i++) input[i] = value(rank, i);
   memset(output, 0, largest);
 

@@ -39,7 +39,7 @@ pub fn write_log(report: &Report, to: &mut dyn Write) -> io::Result<()> {
 
 /// Whether the log has lines for `workload`.
 pub fn holds(workload: Workload) -> bool {
-    !matches!(workload, Workload::Barrier | Workload::Bandwidth)
+    workload.is_in_firmware() && !matches!(workload, Workload::Barrier | Workload::Bandwidth)
 }
 
 /// One rank's time in one call.

@@ -57,6 +57,9 @@ impl Mixed {
     ///
     /// After [`RigError::Unsupported`], which says why the cell was skipped, other cells can follow.
     pub fn measure(&mut self, sweep: &Sweep, cell: &Cell) -> Result<Row, RigError> {
+ if !cell.workload.is_in_firmware() {
+ return Err(RigError::Unsupported("an FPGA has no such call".into()));
+ }
         self.screen(&cell.call)?;
         let (size, began) = (self.roster.size(), Instant::now());
         let orders = Vec::from_iter((0..size).map(|rank| self.orders(rank, cell, sweep.window)));

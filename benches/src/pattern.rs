@@ -1,6 +1,6 @@
 //! Inputs that differ by rank and position, and whose reductions are exact in any order.
 
-use accl_peer::{Call, DType, Function, Op, f16};
+use accl_peer::{Call, DType, Function, Op, bf16, f16};
 
 /// The inputs of one call, and what its outputs must be.
 pub struct Pattern {
@@ -8,22 +8,19 @@ pub struct Pattern {
     ranks: usize,
     /// Values are below this.
     range: usize,
-    /// The reduction over all ranks, by rank 0's value.
-    reduced: Vec<usize>,
 }
 
 impl Pattern {
     /// The pattern for `call` among `ranks`.
     pub fn new(call: Call, ranks: usize) -> Self {
-        // An f16 holds every whole number up to 2048.
-        let range = if call.types.arithmetic() == DType::F16 { (2048 / ranks + 1).min(1021) } else { 1021 };
-        let mut pattern = Self { call, ranks, range, reduced: Vec::new() };
-        let reduce = |first| {
-            let values = (0..ranks).map(|rank| pattern.of_rank(first, rank));
-            if call.function == Function::Max { values.max().unwrap_or(0) } else { values.sum() }
+        // An f16 holds every whole number up to 2048, and a bf16 up to 256. Sums of bytes wrap.
+        let range = match call.types.arithmetic() {
+            DType::F16 => (2048 / ranks + 1).min(1021),
+            DType::Bf16 => 256 / ranks + 1,
+            DType::I8 | DType::U8 => 127,
+            _ => 1021,
         };
-        pattern.reduced = (0..range).map(reduce).collect();
-        pattern
+        Self { call, ranks, range }
     }
 
     /// Writes the input of `rank`.
@@ -38,7 +35,7 @@ impl Pattern {
     /// Says where the output of `rank` is wrong. That of a send or recv is the input of `call.peer`.
     pub fn check(&self, rank: usize, output: &[u8]) -> Result<(), String> {
         let Call { op, count, root, peer, types, .. } = self.call;
-        let width = types.output.width();
+        let (op, width) = (op.even(), types.output.width());
         for (block, output) in output.chunks((count * width).max(1)).enumerate() {
             let source = match op {
                 Op::Bcast | Op::Scatter => root,
@@ -47,8 +44,9 @@ impl Pattern {
             };
             let start =
                 if matches!(op, Op::Scatter | Op::ReduceScatter | Op::Alltoall) { rank * count } else { 0 };
-            let value =
-                |first: usize| if op.reduces() { self.reduced[first] } else { self.of_rank(first, source) };
+            let value = |first: usize| {
+                if op.reduces() { self.reduced(first, rank) } else { self.of_rank(first, source) }
+            };
             let table = self.encoded(value);
             let elements = output.chunks_exact(width).zip(self.firsts(start)).enumerate();
             let mut wrong = elements.filter(|(_, (element, first))| **element != table[*first][..width]);
@@ -70,6 +68,21 @@ impl Pattern {
         (start..).map(move |at| ((at + (at >> 10) * 13 + (at >> 20) * 5) as u32 % range) as usize)
     }
 
+    /// What `rank` must get where rank 0's value is `first`.
+    fn reduced(&self, first: usize, rank: usize) -> usize {
+        let ranks = match self.call.op {
+            Op::Scan => rank + 1,
+            Op::Exscan => rank,
+            _ => self.ranks,
+        };
+        let values = (0..ranks).map(|rank| self.of_rank(first, rank));
+        match self.call.function {
+            Function::Max => values.max().unwrap_or(0),
+            Function::Min => values.min().unwrap_or(0),
+            _ => values.sum(),
+        }
+    }
+
     fn of_rank(&self, first: usize, rank: usize) -> usize {
         (first + rank * (self.range / self.ranks).clamp(1, 7)) % self.range
     }
@@ -78,6 +91,7 @@ impl Pattern {
     fn encoded(&self, value: impl Fn(usize) -> usize) -> Vec<[u8; 8]> {
         let bits = |value: usize| match self.call.types.input {
             DType::F16 => f16::from_f32(value as f32).to_bits().into(),
+            DType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),
             DType::F32 => (value as f32).to_bits().into(),
             DType::F64 => (value as f64).to_bits(),
             _ => value as u64,

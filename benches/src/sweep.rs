@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use accl_peer::{
-    Call, Communicator, DType, Family, Function, Op, Operation, SharedBuffer, SubsetOptions, Untyped,
+    Call, Communicator, DType, Family, Function, Layout, Op, Operation, SharedBuffer, SubsetOptions, Untyped,
 };
 
 use crate::pattern::Pattern;
@@ -55,7 +55,7 @@ impl Sweep {
     /// The cells for `ranks` ranks, in order. One rank has no pair to measure.
     pub fn cells(&self, ranks: usize) -> Vec<Cell> {
         let mut cells = Vec::new();
-        for &workload in self.workloads.iter().filter(|workload| ranks > 1 || workload.op() != Op::Send) {
+        for &workload in self.workloads.iter().filter(|workload| ranks > 1 || !workload.is_pair()) {
             let most = if workload == Workload::Barrier { 1 } else { usize::MAX };
             let cell =
                 |(&dtype, &bytes)| Cell::new(workload, bytes, ranks, (dtype, self.compressed), self.function);
@@ -125,6 +125,8 @@ struct Trial<'a> {
     call: Option<Call>,
     window: usize,
     pattern: Pattern,
+    /// Equal blocks, for the calls that take a layout.
+    layout: Layout,
     input: &'a [u8],
     output: &'a mut [u8],
 }
@@ -140,8 +142,10 @@ impl<'a> Trial<'a> {
     ) -> Self {
         let (rank, ranks, mut call) = (world.rank(), world.size(), cell.call);
         let (mut reads, mut writes) = call.blocks(rank, ranks);
-        let idle = call.op == Op::Send && rank != 0 && rank != call.peer;
-        if call.op == Op::Send {
+        let idle = cell.workload.is_pair() && rank != 0 && rank != call.peer;
+        if cell.workload == Workload::Sendrecv {
+            (call.peer, reads, writes) = ((rank + ranks - 1) % ranks, 1, 1);
+        } else if call.op == Op::Send {
             call.peer -= rank.min(call.peer);
             (reads, writes) = (1, usize::from(!idle && (rank > 0 || cell.workload == Workload::Pingpong)));
         }
@@ -155,6 +159,7 @@ impl<'a> Trial<'a> {
             call: (!idle).then_some(call),
             window,
             pattern,
+            layout: Layout::packed(&vec![call.count; ranks]),
             input,
             output,
         }
@@ -178,7 +183,7 @@ impl<'a> Trial<'a> {
             Workload::Bandwidth => self.window as i64,
             _ => 1,
         };
-        let counts = self.workload.op() != Op::Send || self.world.rank() == 0;
+        let counts = !self.workload.is_pair() || self.world.rank() == 0;
         for (time, start) in times.iter_mut().zip(starts) {
             *time = if counts { (*time + offset - start) / parts } else { 0 };
         }
@@ -196,7 +201,7 @@ impl<'a> Trial<'a> {
         };
         let mut recv = call;
         recv.op = Op::Recv;
-        if call.op != Op::Send {
+        if !self.workload.is_pair() {
             self.control.barrier()?;
         }
         let start = now();
@@ -205,11 +210,25 @@ impl<'a> Trial<'a> {
             (Workload::Pingpong, false) => make(recv).and_then(|()| make(call))?,
             (Workload::Bandwidth, true) => {
                 (0..self.window).try_for_each(|_| make(call))?;
-                world.recv([0i32], call.peer, call.tag)?;
+                world.recv(&mut [0i32], call.peer, call.tag)?;
             }
             (Workload::Bandwidth, false) => {
                 (0..self.window).try_for_each(|_| make(recv))?;
                 world.send([0i32], call.peer, call.tag)?;
+            }
+            (Workload::Sendrecv, _) => {
+                let (next, output) = ((world.rank() + 1) % world.size(), Untyped(dtype, &mut *self.output));
+                world.sendrecv(
+                    Untyped(dtype, self.input),
+                    (next, call.tag),
+                    output,
+                    (call.peer, call.tag),
+                )?;
+            }
+            _ if call.op.is_varied() => {
+                let operation =
+                    Operation::new(call, Untyped(dtype, self.input), Untyped(dtype, &mut *self.output));
+                world.run(operation.input_blocks(&self.layout).output_blocks(&self.layout))?;
             }
             _ => make(call)?,
         }

@@ -38,13 +38,32 @@ pub enum Workload {
     Allreduce,
     ReduceScatter,
     Alltoall,
+    /// Every rank sends to the next and receives from the one before.
+    Sendrecv,
+    Scan,
+    Exscan,
+    Scatterv,
+    Gatherv,
+    Allgatherv,
+    ReduceScatterv,
+    Alltoallv,
 }
 
 impl Workload {
+    /// Whether only the first and the last rank take part.
+    pub fn is_pair(self) -> bool {
+        matches!(self, Self::Pingpong | Self::Bandwidth)
+    }
+
+    /// Whether an FPGA can take part.
+    pub fn is_in_firmware(self) -> bool {
+        self <= Self::Alltoall
+    }
+
     /// The call that is timed; between two ranks, the first rank's.
     pub fn op(self) -> Op {
         match self {
-            Self::Pingpong | Self::Bandwidth => Op::Send,
+            Self::Pingpong | Self::Bandwidth | Self::Sendrecv => Op::Send,
             Self::Barrier => Op::Barrier,
             Self::Bcast => Op::Bcast,
             Self::Scatter => Op::Scatter,
@@ -54,6 +73,13 @@ impl Workload {
             Self::Allreduce => Op::Allreduce,
             Self::ReduceScatter => Op::ReduceScatter,
             Self::Alltoall => Op::Alltoall,
+            Self::Scan => Op::Scan,
+            Self::Exscan => Op::Exscan,
+            Self::Scatterv => Op::Scatterv,
+            Self::Gatherv => Op::Gatherv,
+            Self::Allgatherv => Op::Allgatherv,
+            Self::ReduceScatterv => Op::ReduceScatterv,
+            Self::Alltoallv => Op::Alltoallv,
         }
     }
 

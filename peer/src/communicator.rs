@@ -2,19 +2,18 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::call::Call;
 use accl_protocol::element::Element;
 use accl_protocol::faults;
-use accl_protocol::machine::{Buffers, Progress};
 use accl_protocol::roster::Roster;
 use accl_protocol::schedule::{Algorithm, Plan};
 use accl_protocol::settings::{Family, RankKind};
 use accl_protocol::{Node, Rank};
 
 use crate::cluster::Cluster;
-use crate::engine::{Core, Engine, Patience, Run, Shared, Task, Waiter};
+use crate::engine::{Core, Shared, Task};
 use crate::{Error, ErrorKind, Input, Operation, Output, Request, Result, SharedBuffer, Stream};
 
 /// A set of ranks that make calls together, as one of them holds it.
@@ -89,17 +88,6 @@ impl Communicator {
     /// Sets the deadline of this rank's calls, on every communicator, in place of the cluster's `timeout`.
     pub fn set_timeout(&self, timeout: Duration) {
         self.shared().engine.lock().core.timeout = timeout;
-    }
-
-    /// Makes a call and waits for it, on this thread.
-    ///
-    /// # Errors
-    ///
-    /// See [`ErrorKind`]. After a failure in mid-call the output's contents are unspecified.
-    #[inline]
-    pub fn run<I: Input, O: Output>(&self, mut operation: Operation<I, O>) -> Result<()> {
-        let task = self.resolve(&mut operation);
-        self.block_on(task.as_ref().map_err(Error::clone)?, &mut operation.buffers())
     }
 
     /// Starts a call that owns its buffers, and returns at once. Any number may be outstanding.
@@ -196,22 +184,20 @@ impl Communicator {
         &self.0.session.0
     }
 
+    #[inline]
+    pub(crate) fn index(&self) -> usize {
+        self.0.index
+    }
+
+    pub(crate) fn roster(&self) -> &Roster {
+        &self.0.roster
+    }
+
     #[inline(always)]
-    fn resolve<I: Input, O: Output>(&self, operation: &mut Operation<I, O>) -> Result<Task> {
+    pub(crate) fn resolve<I: Input, O: Output>(&self, operation: &mut Operation<I, O>) -> Result<Task> {
         operation.resolve(self.rank(), self.size()).map_err(|(call, invalid)| {
             Error::new(ErrorKind::Invalid, invalid).within(format_args!("rank {}: {}", self.rank(), call.op))
         })
-    }
-
-    fn block_on(&self, task: &Task, buffers: &mut Buffers<'_>) -> Result<()> {
-        let mut engine = self.shared().engine.lock();
-        // The run stays where it was built: moving it is a measurable part of a small call.
-        let mut issued = Run::issue(&mut engine.core, self.0.index, task);
-        let run = issued.as_mut().map_err(|error| error.clone())?;
-        run.persistence = self.shared().persistence(&engine);
-        let mut blocking = Blocking { run, buffers, outcome: None };
-        self.shared().wait(&mut engine, Patience::Unlimited, &mut blocking);
-        blocking.outcome.unwrap_or(Ok(()))
     }
 }
 
@@ -221,37 +207,6 @@ pub(crate) fn check(roster: &Roster, rank: Rank, call: &Call) -> Result<Algorith
     roster.validate(call).map_err(|invalid| context(Error::new(ErrorKind::Invalid, invalid)))?;
     faults::check(roster, rank, call).map_err(|refusal| context(Error::refused(*refusal)))?;
     Ok(Plan::new(roster, rank, *call).algorithm)
-}
-
-/// A call on borrowed buffers, which only its own thread can advance.
-struct Blocking<'a, 'b> {
-    run: &'a mut Run,
-    buffers: &'a mut Buffers<'b>,
-    outcome: Option<Result<()>>,
-}
-
-impl Waiter for Blocking<'_, '_> {
-    #[inline]
-    fn attempt(&mut self, engine: &mut Engine) -> Progress {
-        if self.outcome.is_none() {
-            match self.run.advance(&mut engine.core, self.buffers) {
-                Ok(progress @ (Progress::Stuck | Progress::Moved)) => return progress,
-                over => self.outcome = Some(over.map(drop)),
-            }
-        }
-        Progress::Done
-    }
-
-    fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Duration {
-        self.run.check_deadline(core, now).unwrap_or_else(|error| {
-            self.outcome = Some(Err(error));
-            Duration::ZERO
-        })
-    }
-
-    fn run(&self) -> Option<&Run> {
-        self.outcome.is_none().then_some(self.run)
-    }
 }
 
 impl fmt::Debug for Communicator {

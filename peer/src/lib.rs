@@ -29,6 +29,7 @@
 //! # }
 //! ```
 
+mod blocking;
 pub mod cluster;
 mod communicator;
 mod engine;
@@ -37,27 +38,35 @@ mod greeting;
 pub mod op;
 mod operand;
 mod operation;
+mod probe;
+mod reduction;
 mod request;
 mod shared_buffer;
+mod split;
 mod startup;
 mod stream;
+mod waiting;
 
-pub use accl_protocol::call::{Call, Op, Types};
-pub use accl_protocol::element::{DType, Element, Function, f16};
+pub use accl_protocol::call::{ANY_SOURCE, Call, Op, Types};
+pub use accl_protocol::element::{DType, Element, Function, bf16, f16};
 pub use accl_protocol::endpoint::StreamChunk;
 pub use accl_protocol::failure::Cause;
 pub use accl_protocol::faults::Refusal;
+pub use accl_protocol::group::Status;
 pub use accl_protocol::header::TAG_ANY;
+pub use accl_protocol::layout::Layout;
 pub use accl_protocol::schedule::Algorithm;
 pub use accl_protocol::settings::{Family, Fault, RankKind};
 pub use communicator::{Communicator, SubsetOptions};
 pub use error::{Error, ErrorKind, Result};
-pub use operand::{Input, Output, Source, Streamed, Target, Untyped};
+pub use operand::{Borrowed, Input, Output, Source, Streamed, Target, Untyped};
 pub use operation::Operation;
+pub use reduction::Reduction;
 pub use request::{Failed, Finished, Request};
 pub use shared_buffer::SharedBuffer;
 pub use startup::{Listener, init, join, listen};
 pub use stream::Stream;
+pub use waiting::{Pending, wait_all, wait_any, wait_some};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/library.md")]

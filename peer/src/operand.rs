@@ -34,6 +34,18 @@ pub trait Output {
     fn target(&mut self) -> Target<'_>;
 }
 
+/// An [`Output`] whose elements the caller still has after giving it to a blocking call.
+#[diagnostic::on_unimplemented(
+    message = "a blocking call would fill `{Self}` and then drop it",
+    note = "pass the output as `&mut`, or use `start`, which hands it back"
+)]
+pub trait Borrowed: Output {}
+
+impl<O: Output + ?Sized> Borrowed for &mut O {}
+impl<B: AsMut<[u8]> + ?Sized> Borrowed for Untyped<&mut B> {}
+impl<T: Element> Borrowed for Streamed<T> {}
+impl Borrowed for () {}
+
 /// Where an [`Input`] is.
 #[derive(Debug)]
 pub enum Source<'a> {

@@ -3,8 +3,11 @@
 use accl_protocol::Rank;
 use accl_protocol::call::{Call, InvalidCall, Op, Types};
 use accl_protocol::element::DType;
+use accl_protocol::endpoint::MAX_HELD_BYTES;
+use accl_protocol::layout::{Layout, LayoutProblem, Layouts};
 use accl_protocol::machine::Buffers;
 
+use crate::Reduction;
 use crate::engine::Task;
 use crate::operand::{Input, Output, Source, Target};
 
@@ -17,8 +20,20 @@ pub struct Operation<I, O> {
     /// Whether `call` has its count and types, or they come from the buffers.
     complete: bool,
     compressed: bool,
+    layouts: Layouts,
+    custom: Option<Reduction>,
     pub(crate) input: I,
     pub(crate) output: O,
+}
+
+macro_rules! setters {
+    ($($field:ident: $type:ty),*) => {$(
+        #[inline]
+        pub(crate) fn $field(mut self, $field: $type) -> Self {
+            self.call.$field = $field;
+            self
+        }
+    )*};
 }
 
 impl<I: Input, O: Output> Operation<I, O> {
@@ -26,7 +41,7 @@ impl<I: Input, O: Output> Operation<I, O> {
     /// have exactly the lengths of [`Call::lengths`]; their own element types are not consulted.
     #[inline]
     pub fn new(call: Call, input: I, output: O) -> Self {
-        Self { call, complete: true, compressed: false, input, output }
+        Self { call, complete: true, compressed: false, layouts: [None, None], custom: None, input, output }
     }
 
     /// Sends f32 elements as f16, and reduces them in f16. Every rank of the call must do the same.
@@ -37,12 +52,39 @@ impl<I: Input, O: Output> Operation<I, O> {
         Self { compressed: true, ..self }
     }
 
+    /// Replaces the function of a reducing call, for example with the caller's own.
+    #[inline]
+    pub fn function(mut self, function: impl Into<Reduction>) -> Self {
+        let reduction = function.into();
+        self.call.function = reduction.function;
+        self.custom = reduction.custom.is_some().then_some(reduction);
+        self
+    }
+
+    /// Sets where each rank's block is in the input of a scatterv, reduce_scatterv or alltoallv.
+    pub fn input_blocks(mut self, layout: impl Into<Layout>) -> Self {
+        self.layouts[0] = Some(layout.into());
+        self
+    }
+
+    /// Sets where each rank's block is in the output of a gatherv, allgatherv or alltoallv.
+    pub fn output_blocks(mut self, layout: impl Into<Layout>) -> Self {
+        self.layouts[1] = Some(layout.into());
+        self
+    }
+
+    /// Sets where each rank's block is in the one buffer of a call in place.
+    pub(crate) fn blocks(self, layout: impl Into<Layout>) -> Self {
+        let layout = layout.into();
+        self.input_blocks(&layout).output_blocks(layout)
+    }
+
+    setters!(peer: Rank, root: Rank, tag: u32, stream_id: u8, in_place: bool, up_to: bool);
+
     /// A call whose count and types are those of its buffers.
     #[inline]
-    pub(crate) fn inferred(op: Op, input: I, output: O, set: impl FnOnce(&mut Call)) -> Self {
-        let mut call = Call::new(op, 0, DType::F32);
-        set(&mut call);
-        Self { complete: false, ..Self::new(call, input, output) }
+    pub(crate) fn inferred(op: Op, input: I, output: O) -> Self {
+        Self { complete: false, ..Self::new(Call::new(op, 0, DType::F32), input, output) }
     }
 
     /// Works out the call as `rank` of `size` makes it, and checks the buffers against it.
@@ -77,28 +119,52 @@ impl<I: Input, O: Output> Operation<I, O> {
             let elements = bytes >> dtype.width().trailing_zeros();
             call.count = if blocks > 1 { elements / blocks } else { elements * blocks };
         }
-        let (source, sink) = (source.filter(|_| reads > 0), sink.filter(|_| writes > 0));
-        call.streamed |= source.is_some() || sink.is_some();
-        if call.in_place && sink.is_some() {
-            return Err((call, InvalidCall::StreamInPlace));
+        let mut blocks = [reads, writes];
+        let layouts = match call.op.is_varied() {
+            true => fit_layouts(
+                &mut call,
+                std::mem::take(&mut self.layouts),
+                (rank, size),
+                [input, output],
+                &mut blocks,
+            )
+            .map_err(|invalid| (call, invalid))?,
+            false => [None, None],
+        };
+        let source = source.filter(|_| reads > 0).map(|id| (id, input));
+        let sink = sink.filter(|_| writes > 0).map(|id| (id, output));
+        for (_, bytes) in source.into_iter().chain(sink) {
+            call.streamed = true;
+            if call.in_place {
+                return Err((call, InvalidCall::StreamInPlace));
+            } else if bytes > MAX_HELD_BYTES {
+                return Err((call, InvalidCall::StreamLength(bytes)));
+            }
+        }
+        if call.function.is_custom() && call.op.reduces() {
+            let custom = self.custom.as_ref().and_then(|reduction| reduction.custom.as_ref());
+            custom.filter(|custom| custom.dtype == types.input).ok_or((call, InvalidCall::Reduction))?;
         }
         let operand = operand.map_or(0, |(_, bytes)| bytes.len());
         for (name, bytes, dtype, blocks) in [
-            ("input", input, types.input, reads),
+            ("input", input, types.input, blocks[0]),
             ("second operand", operand, types.operand, usize::from(call.op == Op::Combine)),
-            ("output", output, types.output, writes),
+            ("output", output, types.output, blocks[1]),
         ] {
             if blocks > 0 && bytes != call.count.saturating_mul(blocks * dtype.width()) {
                 return Err((call, InvalidCall::Length { name, bytes, dtype, blocks, count: call.count }));
             }
         }
-        Ok(Task { call, source, sink })
+        Ok(Task { call, layouts, source, sink })
     }
 
     /// The memory among the buffers.
     #[inline]
     pub(crate) fn buffers(&mut self) -> Buffers<'_> {
         let mut buffers = Buffers::default();
+        if let Some(Reduction { custom: Some(custom), .. }) = &self.custom {
+            buffers.reduction = Some(&*custom.apply);
+        }
         if let Source::Bytes(bytes) = self.input.source() {
             buffers.input = bytes;
         }
@@ -110,4 +176,37 @@ impl<I: Input, O: Output> Operation<I, O> {
         }
         buffers
     }
+}
+
+/// Keeps the layouts that `rank` uses, checks them against buffers of so many `bytes`, and takes the
+/// call's count from them. The `blocks` of a buffer that has a layout become 0.
+fn fit_layouts(
+    call: &mut Call,
+    mut layouts: Layouts,
+    (rank, size): (Rank, usize),
+    bytes: [usize; 2],
+    blocks: &mut [usize; 2],
+) -> Result<Layouts, InvalidCall> {
+    // With two ranks or more, the sides with more than one block are those with a block for each rank.
+    let (reads, writes) = call.blocks(rank, 2);
+    let mut own = None;
+    for (side, name, per_rank) in [(0, "input", reads > 1), (1, "output", writes > 1)] {
+        layouts[side].take_if(|_| !per_rank);
+        let Some(layout) = &layouts[side] else { continue };
+        let buffer = if call.in_place { 1 } else { side };
+        let held = bytes[buffer] / [call.types.input, call.types.output][buffer].width();
+        let problem = match own {
+            _ if layout.ranks() != size => LayoutProblem::Ranks(layout.ranks(), size),
+            _ if layout.extent() > held => LayoutProblem::Extent(layout.extent(), held),
+            _ if layout.overlaps() && buffer == 1 => LayoutProblem::Overlap,
+            Some(count) if count != layout.block(rank).1 => LayoutProblem::Own(layout.block(rank).1, count),
+            _ => {
+                (call.count, blocks[buffer]) = (layout.block(rank).1, 0);
+                own = Some(call.count);
+                continue;
+            }
+        };
+        return Err(InvalidCall::Layout { name, problem });
+    }
+    Ok(layouts)
 }

@@ -3,16 +3,18 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use accl_protocol::call::Op;
+use accl_protocol::group::Status;
 use accl_protocol::machine::{Buffers, Progress};
 use parking_lot::Mutex;
 
 use crate::communicator::Session;
-use crate::engine::{Engine, Patience, Run, Task, Waiter, Work};
-use crate::{Error, Input, Operation, Output, Result};
+use crate::engine::{Engine, Patience, Run, Shared, Task, Waiter, Work};
+use crate::{Error, Input, Operation, Output, Pending, Result};
 
 /// How long a poll drives the links itself. Going through another thread costs about this much.
 const POLL: Duration = Duration::from_micros(50);
@@ -38,6 +40,8 @@ pub struct Finished<I, O> {
     pub output: O,
     /// From the call's issue to its end.
     pub duration: Duration,
+    /// Of a receive: the sender, the tag and the length.
+    pub status: Option<Status>,
 }
 
 /// A call that has failed. It converts to [`Error`], so `?` works.
@@ -52,14 +56,17 @@ pub struct Failed<I, O> {
 }
 
 struct Slot<I, O> {
-    over: AtomicBool,
+    /// Nanoseconds from the rank's start to the call's end, and 0 before that.
+    ended: AtomicU64,
+    born: Instant,
+    receives: bool,
     issued: Instant,
     state: Mutex<State<I, O>>,
 }
 
 struct State<I, O> {
     operation: Option<Operation<I, O>>,
-    outcome: Result<Duration>,
+    outcome: Option<Result<(Duration, Status)>>,
     waker: Option<Waker>,
     /// Whether the request has been dropped.
     dropped: bool,
@@ -72,13 +79,19 @@ impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
         task: Result<Task>,
         operation: Operation<I, O>,
     ) -> Self {
-        let state =
-            State { operation: Some(operation), outcome: Ok(Duration::ZERO), waker: None, dropped: false };
-        let slot =
-            Arc::new(Slot { over: AtomicBool::new(false), issued: Instant::now(), state: Mutex::new(state) });
+        let state = State { operation: Some(operation), outcome: None, waker: None, dropped: false };
+        let slot = Arc::new(Slot {
+            ended: AtomicU64::new(0),
+            born: session.0.born,
+            receives: task.as_ref().is_ok_and(|task| task.call.op == Op::Recv),
+            issued: Instant::now(),
+            state: Mutex::new(state),
+        });
         let mut engine = session.0.engine.lock();
-        let run = task.and_then(|task| {
-            session.0.rouse(&mut engine).and_then(|()| Run::issue(&mut engine.core, comm, &task))
+        let run = task.and_then(|mut task| {
+            session.0.rouse(&mut engine)?;
+            engine.core.admit(comm, &task.call)?;
+            Ok(Run::issue(&mut engine.core, comm, &mut task, true))
         });
         match run {
             Ok(run) => engine.submit(run, slot.clone()),
@@ -108,20 +121,22 @@ impl<I, O> Request<I, O> {
 
     /// How long the call took, once it has succeeded.
     pub fn duration(&self) -> Option<Duration> {
-        self.slot.is_over().then(|| self.slot.state.lock().outcome.clone().ok())?
+        Some(self.slot.state.lock().outcome.clone()?.ok()?.0)
     }
 
     fn drive(&self, patience: Patience) -> bool {
         let shared = &self.session.0;
-        self.slot.is_over() || shared.wait(&mut shared.engine.lock(), patience, &mut Over(&self.slot.over))
+        self.slot.is_over() || shared.wait(&mut shared.engine.lock(), patience, &mut Over(&self.slot.ended))
     }
 
     fn take(&self) -> Result<Finished<I, O>, Failed<I, O>> {
         let mut state = self.slot.state.lock();
         let Operation { input, output, .. } =
             state.operation.take().expect("a request was polled after its end");
-        match state.outcome.clone() {
-            Ok(duration) => Ok(Finished { input, output, duration }),
+        match state.outcome.clone().expect("it is taken only once it is over") {
+            Ok((duration, status)) => {
+                Ok(Finished { input, output, duration, status: self.slot.receives.then_some(status) })
+            }
             Err(error) => Err(Failed { error, input, output }),
         }
     }
@@ -152,7 +167,7 @@ impl<I, O> Drop for Request<I, O> {
     fn drop(&mut self) {
         let mut state = self.slot.state.lock();
         state.dropped = true;
-        let unseen = state.operation.as_ref().and_then(|_| state.outcome.clone().err());
+        let unseen = state.operation.as_ref().and_then(|_| state.outcome.clone()?.err());
         drop(state);
         if let Some(error) = unseen {
             self.session.0.engine.lock().note_unseen(error);
@@ -162,7 +177,7 @@ impl<I, O> Drop for Request<I, O> {
 
 impl<I, O> Slot<I, O> {
     fn is_over(&self) -> bool {
-        self.over.load(Ordering::Acquire)
+        self.ended.load(Ordering::Acquire) > 0
     }
 }
 
@@ -173,10 +188,10 @@ impl<I: Input + Send, O: Output + Send> Work for Slot<I, O> {
         }
     }
 
-    fn finish(&self, outcome: Result<()>) -> bool {
-        let mut state = self.state.lock();
-        state.outcome = outcome.map(|()| self.issued.elapsed());
-        self.over.store(true, Ordering::Release);
+    fn finish(&self, outcome: Result<Status>) -> bool {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        state.outcome = Some(outcome.map(|status| (now - self.issued, status)));
+        self.ended.store(((now - self.born).as_nanos() as u64).max(1), Ordering::Release);
         !state.dropped
     }
 
@@ -186,11 +201,30 @@ impl<I: Input + Send, O: Output + Send> Work for Slot<I, O> {
     }
 }
 
-struct Over<'a>(&'a AtomicBool);
+impl<I, O> Pending for Request<I, O> {
+    fn watched(&self) -> Option<Watched<'_>> {
+        Some(Watched { shared: &self.session.0, ended: &self.slot.ended })
+    }
+}
+
+/// A request, whatever its buffers are.
+pub struct Watched<'a> {
+    pub(crate) shared: &'a Shared,
+    ended: &'a AtomicU64,
+}
+
+impl Watched<'_> {
+    /// When it ended, if it has.
+    pub(crate) fn ended(&self) -> Option<u64> {
+        Some(self.ended.load(Ordering::Acquire)).filter(|&ended| ended > 0)
+    }
+}
+
+struct Over<'a>(&'a AtomicU64);
 
 impl Waiter for Over<'_> {
     fn attempt(&mut self, _: &mut Engine) -> Progress {
-        if self.0.load(Ordering::Acquire) { Progress::Done } else { Progress::Stuck }
+        if self.0.load(Ordering::Acquire) > 0 { Progress::Done } else { Progress::Stuck }
     }
 }
 

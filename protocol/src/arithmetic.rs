@@ -1,5 +1,7 @@
 //! Reductions and conversions on unaligned little-endian bytes (A1 to A3).
 
+use std::convert::identity;
+
 pub use accl_simd::Operands;
 use accl_simd::{Lanes, zip};
 
@@ -40,21 +42,58 @@ impl Arithmetic {
                 })
             };
         }
-        // A compiler may swap the sides of a sum, so the NaN that survives is chosen here.
-        match (self.function, self.dtype) {
-            (Function::Sum, DType::F16) => match self.rounding {
-                Rounding::Nearest => accl_simd::add_f16::<false>(out, operands),
-                Rounding::Zero => accl_simd::add_f16::<true>(out, operands),
-            },
-            (Function::Sum, DType::F32) => each!(f32, |a, b| a + if a.is_nan() { 0.0 } else { b }),
-            (Function::Sum, DType::F64) => each!(f64, |a, b| a + if a.is_nan() { 0.0 } else { b }),
-            (Function::Sum, DType::I32) => each!(i32, |a, b| a.wrapping_add(b)),
-            (Function::Sum, DType::I64) => each!(i64, |a, b| a.wrapping_add(b)),
-            (Function::Max, DType::F16) => accl_simd::max(Lanes::F16, out, operands),
-            (Function::Max, DType::F32) => accl_simd::max(Lanes::F32, out, operands),
-            (Function::Max, DType::F64) => accl_simd::max(Lanes::F64, out, operands),
-            (Function::Max, DType::I32) => each!(i32, |a, b| a.max(b)),
-            (Function::Max, DType::I64) => accl_simd::max(Lanes::I64, out, operands),
+        macro_rules! integers {
+            ($type:ty) => {
+                match self.function {
+                    Function::Max => each!($type, |a, b| a.max(b)),
+                    Function::Min => each!($type, |a, b| a.min(b)),
+                    Function::Product => each!($type, |a, b| a.wrapping_mul(b)),
+                    _ => each!($type, |a, b| a.wrapping_add(b)),
+                }
+            };
+        }
+        // A compiler may swap the sides of a sum or product, so the NaN that survives is chosen here.
+        macro_rules! floats {
+            ($type:ty, $wide:expr, $narrow:expr) => {
+                match self.function {
+                    Function::Product => each!($type, |a, b| $narrow(
+                        $wide(a) * if $wide(a).is_nan() { 1.0 } else { $wide(b) }
+                    )),
+                    _ => each!($type, |a, b| $narrow(
+                        $wide(a) + if $wide(a).is_nan() { 0.0 } else { $wide(b) }
+                    )),
+                }
+            };
+        }
+        let lanes = match self.dtype {
+            DType::F16 => Some(Lanes::F16),
+            DType::Bf16 => Some(Lanes::Bf16),
+            DType::F32 => Some(Lanes::F32),
+            DType::F64 => Some(Lanes::F64),
+            DType::I64 => Some(Lanes::I64),
+            DType::U64 => Some(Lanes::U64),
+            _ => None,
+        };
+        match (self.function, lanes, self.dtype, self.rounding) {
+            (Function::Max, Some(lanes), ..) => accl_simd::extreme::<true>(lanes, out, operands),
+            (Function::Min, Some(lanes), ..) => accl_simd::extreme::<false>(lanes, out, operands),
+            (Function::Product, _, DType::F16, Rounding::Nearest) => {
+                accl_simd::compute_f16::<true, false>(out, operands)
+            }
+            (Function::Product, _, DType::F16, Rounding::Zero) => {
+                accl_simd::compute_f16::<true, true>(out, operands)
+            }
+            (.., DType::F16, Rounding::Nearest) => accl_simd::compute_f16::<false, false>(out, operands),
+            (.., DType::F16, Rounding::Zero) => accl_simd::compute_f16::<false, true>(out, operands),
+            (.., DType::Bf16, _) => floats!(u16, widen_bf16, narrow_bf16),
+            (.., DType::F32, _) => floats!(f32, identity::<f32>, identity),
+            (.., DType::F64, _) => floats!(f64, identity::<f64>, identity),
+            (.., DType::I8, _) => integers!(i8),
+            (.., DType::U8, _) => integers!(u8),
+            (.., DType::I32, _) => integers!(i32),
+            (.., DType::U32, _) => integers!(u32),
+            (.., DType::I64, _) => integers!(i64),
+            (.., DType::U64, _) => integers!(u64),
         }
     }
 
@@ -87,11 +126,58 @@ impl Arithmetic {
     }
 }
 
+#[inline(always)]
+fn widen_bf16(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+/// Rounds to the nearest, ties to even, with no branch. A NaN made from bf16 values has no low bits.
+#[inline(always)]
+fn narrow_bf16(value: f32) -> u16 {
+    ((value.to_bits() + 0x7fff + (value.to_bits() >> 16 & 1)) >> 16) as u16
+}
+
 #[cfg(test)]
 mod tests {
-    use half::f16;
-
     use super::*;
+    use crate::element::{Element, bf16, f16};
+
+    /// Every built-in function on every type, past a whole vector, against scalar arithmetic.
+    #[test]
+    fn functions_agree_with_scalar_arithmetic() {
+        macro_rules! check {
+            ($($type:ty: $value:expr, $sum:expr, $product:expr;)*) => {$({
+                let mut rng = fastrand::Rng::with_seed(1);
+                let [left, right]: [Vec<$type>; 2] = [(); 2].map(|()| (0..101).map(|_| $value(rng.i64(..))).collect());
+                let functions: [(Function, fn($type, $type) -> $type); 4] = [
+                    (Function::Sum, $sum),
+                    (Function::Product, $product),
+                    (Function::Max, |a, b| if a > b { a } else { b }),
+                    (Function::Min, |a, b| if a < b { a } else { b }),
+                ];
+                for (function, scalar) in functions {
+                    let arithmetic = Arithmetic { dtype: <$type>::DTYPE, function, rounding: Rounding::Nearest };
+                    let mut out = left.clone();
+                    arithmetic.apply(bytemuck::cast_slice_mut(&mut out), Operands::Right(bytemuck::cast_slice(&right)));
+                    let expected: Vec<$type> = left.iter().zip(&right).map(|(a, b)| scalar(*a, *b)).collect();
+                    assert_eq!(out, expected, "{function} of {}", arithmetic.dtype);
+                }
+            })*};
+        }
+        let real = |n: i64| (n % 9000) as f32 / 97.0;
+        check! {
+            f16: |n| f16::from_f32(real(n)), |a, b| a + b, |a, b| a * b;
+            bf16: |n| bf16::from_f32(real(n)), |a, b| a + b, |a, b| a * b;
+            f32: real, |a, b| a + b, |a, b| a * b;
+            f64: |n| f64::from(real(n)), |a, b| a + b, |a, b| a * b;
+            i8: |n| n as i8, i8::wrapping_add, i8::wrapping_mul;
+            u8: |n| n as u8, u8::wrapping_add, u8::wrapping_mul;
+            i32: |n| n as i32, i32::wrapping_add, i32::wrapping_mul;
+            u32: |n| n as u32, u32::wrapping_add, u32::wrapping_mul;
+            i64: identity, i64::wrapping_add, i64::wrapping_mul;
+            u64: |n| n as u64, u64::wrapping_add, u64::wrapping_mul;
+        }
+    }
 
     /// A3: 2049 lies halfway between two f16 values, 2051 too, and 65535 is past the last one.
     #[test]

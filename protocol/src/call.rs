@@ -7,9 +7,14 @@ use strum::{Display, EnumString, FromRepr, VariantArray, VariantNames};
 
 use crate::Rank;
 use crate::element::{DType, Function};
+use crate::endpoint::MAX_HELD_BYTES;
 use crate::header::{MAX_STREAM_ID, TAG_ANY};
+use crate::layout::LayoutProblem;
 
-/// What a call does. The numbers are upstream's opcodes, except that upstream's `stream_put` is a send.
+/// As the peer of a recv or a probe, any rank.
+pub const ANY_SOURCE: Rank = Rank::MAX;
+
+/// What a call does. The numbers up to 13, and that of nop, are upstream's opcodes.
 #[derive(
     Clone,
     Copy,
@@ -58,6 +63,20 @@ pub enum Op {
     Alltoall = 13,
     /// Sends to a stream of one rank, which makes no call for it (C2).
     StreamPut = 14,
+    /// Reduces the inputs of ranks 0 to `i` into rank `i`'s output.
+    Scan = 15,
+    /// Reduces the inputs of the ranks before `i` into rank `i`'s output. Rank 0's is left alone.
+    Exscan = 16,
+    /// A scatter with a count for each rank.
+    Scatterv = 17,
+    /// A gather with a count for each rank.
+    Gatherv = 18,
+    /// An allgather with a count for each rank.
+    Allgatherv = 19,
+    /// A reduce_scatter with a count for each rank.
+    ReduceScatterv = 20,
+    /// An alltoall with a count for each pair of ranks.
+    Alltoallv = 21,
     /// Does nothing (C12).
     Nop = 255,
 }
@@ -78,13 +97,36 @@ impl Op {
     /// Whether it has a `root`.
     #[inline]
     pub fn is_rooted(self) -> bool {
-        matches!(self, Self::Bcast | Self::Scatter | Self::Gather | Self::Reduce)
+        matches!(self.even(), Self::Bcast | Self::Scatter | Self::Gather | Self::Reduce)
     }
 
     /// Whether it has a `function`.
     #[inline]
     pub fn reduces(self) -> bool {
-        matches!(self, Self::Combine | Self::Reduce | Self::Allreduce | Self::ReduceScatter)
+        matches!(
+            self.even(),
+            Self::Combine | Self::Reduce | Self::Allreduce | Self::ReduceScatter | Self::Scan | Self::Exscan
+        )
+    }
+
+    /// Whether its blocks may differ in length, as [`Layout`](crate::layout::Layout)s say. With no
+    /// layout they are all `count` elements.
+    #[inline]
+    pub fn is_varied(self) -> bool {
+        self.even() != self
+    }
+
+    /// The same call with blocks of one length.
+    #[inline]
+    pub fn even(self) -> Self {
+        match self {
+            Self::Scatterv => Self::Scatter,
+            Self::Gatherv => Self::Gather,
+            Self::Allgatherv => Self::Allgather,
+            Self::ReduceScatterv => Self::ReduceScatter,
+            Self::Alltoallv => Self::Alltoall,
+            other => other,
+        }
     }
 }
 
@@ -140,13 +182,13 @@ impl Types {
 pub struct Call {
     /// What it does.
     pub op: Op,
-    /// Elements; where a buffer holds a block per rank, elements in one block.
+    /// Elements; where a buffer holds a block per rank, elements in this rank's block.
     pub count: usize,
     /// The element types.
     pub types: Types,
     /// The root of a bcast, scatter, gather or reduce.
     pub root: Rank,
-    /// The other rank of a send, recv or stream_put.
+    /// The other rank of a send, recv or stream_put. That of a recv may be [`ANY_SOURCE`].
     pub peer: Rank,
     /// The tag of a send or recv.
     pub tag: u32,
@@ -159,6 +201,8 @@ pub struct Call {
     pub in_place: bool,
     /// Whether the input or output is a stream, which makes the call eager at any size (E1).
     pub streamed: bool,
+    /// Whether a recv also takes fewer than `count` elements.
+    pub up_to: bool,
 }
 
 /// Why a call makes no sense.
@@ -204,6 +248,27 @@ pub enum InvalidCall {
         /// Elements in each.
         count: usize,
     },
+    /// A caller's own reduction is missing, or does not fit the elements.
+    #[error(
+        "a reduction of the caller's own must be supplied, for the buffers' type and with no compression"
+    )]
+    Reduction,
+    /// A layout does not suit its buffer.
+    #[error("the layout of the {name} {problem}")]
+    Layout {
+        /// Which buffer.
+        name: &'static str,
+        /// What is wrong.
+        problem: LayoutProblem,
+    },
+    /// A recv leaves its sender or count open where messages do not say which they are.
+    #[error(
+        "the `firmware` schedules cannot receive from any source or an unknown count; use the `tuned` ones"
+    )]
+    Open,
+    /// A stream is asked for more than it holds.
+    #[error("{0} bytes are more than a stream holds, which is {MAX_HELD_BYTES}")]
+    StreamLength(usize),
     /// The one buffer of an in-place call is a stream.
     #[error("a stream cannot be the buffer of an in-place call")]
     StreamInPlace,
@@ -238,6 +303,7 @@ impl Call {
             function: Function::Sum,
             in_place: false,
             streamed: false,
+            up_to: false,
         }
     }
 
@@ -246,16 +312,17 @@ impl Call {
     pub fn blocks(&self, rank: Rank, size: usize) -> (usize, usize) {
         let at_root = usize::from(rank == self.root);
         match self.op {
-            Op::Copy | Op::Combine | Op::Allreduce => (1, 1),
+            Op::Copy | Op::Combine | Op::Allreduce | Op::Scan => (1, 1),
+            Op::Exscan => (1, usize::from(rank > 0)),
             Op::Send | Op::StreamPut => (1, 0),
             Op::Recv => (0, 1),
             Op::Bcast => (at_root, 1 - at_root),
-            Op::Scatter => (size * at_root, 1),
-            Op::Gather => (1, size * at_root),
+            Op::Scatter | Op::Scatterv => (size * at_root, 1),
+            Op::Gather | Op::Gatherv => (1, size * at_root),
             Op::Reduce => (1, at_root),
-            Op::Allgather => (1, size),
-            Op::ReduceScatter => (size, 1),
-            Op::Alltoall => (size, size),
+            Op::Allgather | Op::Allgatherv => (1, size),
+            Op::ReduceScatter | Op::ReduceScatterv => (size, 1),
+            Op::Alltoall | Op::Alltoallv => (size, size),
             Op::Barrier | Op::Nop => (0, 0),
         }
     }
@@ -268,11 +335,25 @@ impl Call {
         (input.saturating_mul(self.count), output.saturating_mul(self.count))
     }
 
+    /// Whether the firmware has a schedule for it.
+    #[inline]
+    pub fn has_firmware_schedule(&self) -> bool {
+        !(self.op.is_varied()
+            || matches!(self.op, Op::Scan | Op::Exscan)
+            || (self.function == Function::Ordered && self.op.reduces()))
+    }
+
+    /// Whether it is a recv that learns its sender or its count from the message.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.op == Op::Recv && (self.up_to || self.peer == ANY_SOURCE)
+    }
+
     /// Checks what does not depend on buffers or on the firmware.
     #[inline]
     pub fn validate(&self, size: usize) -> Result<(), InvalidCall> {
         for (used, rank) in [(self.op.is_rooted(), self.root), (self.op.is_point_to_point(), self.peer)] {
-            if used && rank >= size {
+            if used && rank >= size && (rank != ANY_SOURCE || self.op != Op::Recv) {
                 return Err(InvalidCall::NoSuchRank { rank, size });
             }
         }
@@ -280,6 +361,9 @@ impl Call {
             return Err(InvalidCall::StreamId(self.stream_id));
         }
         if self.types.compressed() {
+            if self.function.is_custom() && self.op.reduces() {
+                return Err(InvalidCall::Reduction);
+            }
             let Types { input, operand, output, wire } = self.types;
             let float = |dtype| matches!(dtype, DType::F16 | DType::F32);
             let odd = |&other: &DType| other != input && !(float(input) && float(other) && !self.in_place);
@@ -313,7 +397,10 @@ impl fmt::Display for Call {
         match self.op {
             Op::StreamPut => write!(f, " to stream {} of rank {}", self.stream_id, self.peer),
             Op::Send | Op::Recv => {
-                write!(f, " {} rank {}", if self.op == Op::Send { "to" } else { "from" }, self.peer)?;
+                match self.peer {
+                    ANY_SOURCE => f.write_str(" from any rank")?,
+                    peer => write!(f, " {} rank {peer}", if self.op == Op::Send { "to" } else { "from" })?,
+                }
                 if self.tag == TAG_ANY { Ok(()) } else { write!(f, " with tag {}", self.tag) }
             }
             op if op.is_rooted() => write!(f, " with root {}", self.root),

@@ -17,6 +17,13 @@ pub struct Failure {
     pub cause: Cause,
 }
 
+impl Failure {
+    /// A failure with `peer` in `step`.
+    pub fn new(peer: Rank, step: String, cause: Cause) -> Self {
+        Self { peer, step, cause }
+    }
+}
+
 /// What went wrong with a peer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -36,8 +43,9 @@ pub enum Cause {
     },
     /// The next message has another tag (M2).
     #[error(
-        "expected {}, but the next message has {}; messages are taken in order, and only a sender's \
-         any-tag in an eager call matches other tags",
+        "expected {}, but the next message has {}; by the firmware's rule, which links to FPGAs and \
+         the `firmware` schedules keep, messages are taken in order, and only a sender's any-tag in an eager \
+         call matches other tags",
         tag(*expected),
         tag(*arrived)
     )]

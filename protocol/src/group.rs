@@ -3,6 +3,12 @@
 use std::sync::Arc;
 
 use crate::Rank;
+use crate::call::ANY_SOURCE;
+use crate::element::{DType, Element};
+use crate::endpoint::{ANY_NODE, Endpoint, Pattern, Want};
+use crate::failure::Cause;
+use crate::header::{Header, TAG_ANY};
+use crate::links::Links;
 use crate::roster::Roster;
 
 /// The next eager sequence numbers between this rank and one other (H5).
@@ -14,17 +20,61 @@ pub struct Sequence {
     pub outbound: u32,
 }
 
+/// Keeps apart the messages of one communicator that follow different rules (X4).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Channel {
+    /// All that an FPGA could take part in: messages in one sequence for each pair of ranks.
+    #[default]
+    Firmware = 0,
+    /// `tuned` collectives, with sequence numbers of their own.
+    Collective = 1,
+    /// Sends and receives that match as in MPI (X7).
+    Matched = 2,
+}
+
+impl Channel {
+    /// Whether `header` is of a message on this channel.
+    #[inline]
+    pub(crate) fn carries(self, header: &Header) -> bool {
+        header.stamp.context.get() & 3 == self as u64
+    }
+}
+
+/// What a probe learns of a send, and what a receive reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The sender's rank in the communicator.
+    pub source: Rank,
+    /// The send's tag.
+    pub tag: u32,
+    /// Its bytes on the wire.
+    pub bytes: usize,
+}
+
+impl Status {
+    /// The status of a send of `count` elements of type `wire`.
+    pub fn new(source: Rank, tag: u32, count: usize, wire: DType) -> Self {
+        Self { source, tag, bytes: count.saturating_mul(wire.width()) }
+    }
+
+    /// The send's length in elements, if it is of type `T` on the wire.
+    pub fn count<T: Element>(&self) -> usize {
+        self.bytes / size_of::<T>()
+    }
+}
+
 /// A communicator as one rank holds it.
 #[derive(Debug)]
 pub struct Group {
     pub(crate) roster: Arc<Roster>,
     pub(crate) rank: Rank,
-    /// Names the communicator to CPU ranks (X1). Its lowest bit is left for the channel.
+    /// Names the communicator to CPU ranks (X1). Its two lowest bits are left for the channel.
     pub(crate) context: u64,
     /// Collectives started so far.
     pub(crate) serial: u32,
-    /// By rank, then by channel: `tuned` collectives have the second to themselves.
-    pub(crate) sequences: Vec<[Sequence; 2]>,
+    /// By rank, then by channel. On the last they count sends, and not messages.
+    pub(crate) sequences: Vec<[Sequence; 3]>,
     /// By rank: an FPGA that has the same number in another communicator of ours (M4).
     pub(crate) aliased: Vec<bool>,
 }
@@ -41,7 +91,7 @@ impl Group {
         Self {
             roster,
             rank,
-            context: hash << 2 | 2,
+            context: hash << 3 | 4,
             serial: 0,
             sequences: vec![Default::default(); size],
             aliased: vec![false; size],
@@ -63,6 +113,48 @@ impl Group {
     /// The sequence numbers shared with `rank`.
     pub fn sequence(&mut self, rank: Rank) -> &mut Sequence {
         &mut self.sequences[rank][0]
+    }
+
+    /// The sends on the matched channel that fit `source`, which may be any, and `tag`.
+    #[inline]
+    pub fn pattern(&self, source: Rank, tag: u32) -> Pattern {
+        let from = if source == ANY_SOURCE { ANY_NODE } else { self.roster.seats()[source].node };
+        Pattern { context: self.context | Channel::Matched as u64, from, tag }
+    }
+
+    /// Looks on the link from `from` for what a receive from `source`, which is `from` or any, would
+    /// take with `tag`. It takes nothing.
+    ///
+    /// Under the firmware's rule that is the next eager message, which may be the first of several.
+    /// If that has another tag, nothing behind it can be received first (M2).
+    pub fn probe<L: Links + ?Sized>(
+        &self,
+        endpoint: &mut Endpoint,
+        links: &mut L,
+        (from, source): (Rank, Rank),
+        tag: u32,
+    ) -> Result<Option<Status>, Cause> {
+        let node = self.roster.seats()[from].node;
+        if self.roster.matches(self.rank, from) {
+            let sent = endpoint.probe(links, node, &self.pattern(source, tag))?;
+            return Ok(sent.map(|sent| {
+                Status::new(
+                    sent.source,
+                    sent.tag,
+                    sent.count,
+                    DType::from_repr(sent.wire).unwrap_or(DType::U8),
+                )
+            }));
+        }
+        let channel = if self.roster.is_fpga(from) { Want::fpga_channel(from as u32) } else { self.context };
+        let key = self.aliased[from].then_some(self.sequences[from][0].inbound.into());
+        match endpoint.next_eager(links, node, channel, key)? {
+            Some(next) if next.tag == tag || next.tag == TAG_ANY || tag == TAG_ANY => {
+                Ok(Some(Status { source: from, tag: next.tag, bytes: next.payload_len() }))
+            }
+            Some(next) if source == from => Err(Cause::Tag { expected: tag, arrived: next.tag }),
+            _ => Ok(None),
+        }
     }
 
     /// Notes the FPGAs that have the same rank in both communicators.

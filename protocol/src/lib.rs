@@ -14,6 +14,7 @@ pub mod failure;
 pub mod faults;
 pub mod group;
 pub mod header;
+pub mod layout;
 pub mod links;
 pub mod machine;
 pub mod roster;

@@ -1,12 +1,16 @@
 //! What every rank of a communicator knows about it, and all that a schedule may depend on.
 
-use crate::call::{Call, InvalidCall, Op};
+use crate::call::{ANY_SOURCE, Call, InvalidCall, Op};
+use crate::group::Channel;
 use crate::header::WORD;
 use crate::settings::{Family, Firmware, RankKind};
 use crate::{Node, Rank};
 
 /// The largest payload of one message in the `tuned` family.
-const TUNED_SEGMENT: usize = 1 << 30;
+pub(crate) const TUNED_SEGMENT: usize = 1 << 30;
+
+/// More than any block that fits an address space, and few enough to multiply by the ranks.
+const MAX_BYTES: usize = 1 << 47;
 
 /// One rank of a communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +44,8 @@ pub struct Roster {
     seats: Vec<Seat>,
     firmware: Firmware,
     family: Family,
+    /// What two CPU ranks use for sends and receives, whoever else is in the communicator.
+    pair_family: Family,
     medium: Medium,
     has_fpga: bool,
     sites: Sites,
@@ -64,11 +70,11 @@ pub(crate) struct Sites {
 }
 
 impl Roster {
-    /// A roster of `seats` in rank order. `family` applies if none is an FPGA.
+    /// A roster of `seats` in rank order. `family` applies wherever no FPGA takes part.
     pub fn new(seats: Vec<Seat>, firmware: Firmware, family: Family, medium: Medium) -> Self {
         let has_fpga = seats.iter().any(|seat| seat.kind == RankKind::Fpga);
-        let family = if has_fpga { Family::Firmware } else { family };
-        Self { sites: Sites::new(&seats), seats, firmware, family, medium, has_fpga }
+        let (pair_family, family) = (family, if has_fpga { Family::Firmware } else { family });
+        Self { sites: Sites::new(&seats), seats, firmware, family, pair_family, medium, has_fpga }
     }
 
     /// The number of ranks.
@@ -119,6 +125,25 @@ impl Roster {
         self.seats[rank].kind == RankKind::Fpga
     }
 
+    /// The channel on which `rank` makes `call`.
+    #[inline]
+    pub fn channel(&self, rank: Rank, call: &Call) -> Channel {
+        match call.op {
+            Op::Send | Op::Recv if self.matches(rank, call.peer) => Channel::Matched,
+            op if op.is_collective() && (self.family == Family::Tuned || !call.has_firmware_schedule()) => {
+                Channel::Collective
+            }
+            _ => Channel::Firmware,
+        }
+    }
+
+    /// Whether receives between `rank` and `peer`, which may be any source, match as in MPI (X7).
+    #[inline]
+    pub fn matches(&self, rank: Rank, peer: Rank) -> bool {
+        let cpus = || peer != ANY_SOURCE && !self.is_fpga(rank) && !self.is_fpga(peer);
+        self.pair_family == Family::Tuned && (!self.has_fpga || cpus())
+    }
+
     /// The bytes after which a transfer of `len` bytes from `from` to `to` is cut (E3).
     ///
     /// An FPGA moves whole words, so a CPU rank cuts at a word for it (F8).
@@ -138,13 +163,18 @@ impl Roster {
     #[inline]
     pub fn validate(&self, call: &Call) -> Result<(), InvalidCall> {
         call.validate(self.size())?;
-        if self.family == Family::Firmware && !matches!(call.op, Op::Copy | Op::Combine | Op::Nop) {
+        let bytes = match call.op {
+            _ if self.family == Family::Tuned || !call.has_firmware_schedule() => MAX_BYTES,
+            Op::Recv if call.is_open() && !self.has_fpga => return Err(InvalidCall::Open),
+            Op::Send | Op::Recv if self.matches(call.peer, call.peer) => MAX_BYTES,
+            Op::Copy | Op::Combine | Op::Nop => MAX_BYTES,
             // The firmware counts a call's bytes, and a header a write's, in 32 bits.
-            let blocks = if call.op == Op::ReduceScatter { self.size() } else { 1 };
-            let limit = u32::MAX as usize / call.types.full().width() / blocks;
-            if call.count > limit {
-                return Err(InvalidCall::TooLarge { count: call.count, limit });
-            }
+            Op::ReduceScatter => u32::MAX as usize / self.size(),
+            _ => u32::MAX as usize,
+        };
+        let limit = bytes >> call.types.full().width().trailing_zeros();
+        if call.count > limit {
+            return Err(InvalidCall::TooLarge { count: call.count, limit });
         }
         Ok(())
     }

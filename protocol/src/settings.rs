@@ -149,4 +149,6 @@ pub enum Fault {
     U1,
     /// An alltoall with compression or streams.
     U2,
+    /// A call, type or function that the firmware does not have.
+    U3,
 }

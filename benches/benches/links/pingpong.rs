@@ -21,8 +21,12 @@ pub fn library(bytes: usize) -> [Part; 2] {
     both(|rank| accl_peer::join(&cluster, rank).unwrap()).map(|(rank, world)| {
         let mut data = vec![1f32; bytes / 4];
         part(rank, move |sending| {
-            if sending { world.send(&data[..], 1 - rank, 0) } else { world.recv(&mut data[..], 1 - rank, 0) }
-                .unwrap();
+            if sending {
+                world.send(&data[..], 1 - rank, 0)
+            } else {
+                world.recv(&mut data[..], 1 - rank, 0).map(drop)
+            }
+            .unwrap();
         })
     })
 }

@@ -57,6 +57,11 @@ impl Array {
         self.bytes.len() / self.dtype.width()
     }
 
+    /// Checks that the format which `path`'s extension names can hold the elements.
+    pub fn fits(&self, path: &Path) -> Result<(), String> {
+        if is_npy(path) { npy::name(self.dtype).map(drop) } else { Ok(()) }
+    }
+
     /// Writes the elements in the format that `path`'s extension names.
     pub fn write(&self, path: &Path, mut out: &mut dyn Write) -> io::Result<()> {
         if is_npy(path) {
@@ -82,6 +87,11 @@ impl Array {
             DType::F64 => lines!(f64),
             DType::I32 => lines!(i32),
             DType::I64 => lines!(i64),
+            DType::I8 => lines!(i8),
+            DType::U8 => lines!(u8),
+            DType::U32 => lines!(u32),
+            DType::U64 => lines!(u64),
+            DType::Bf16 => lines!(accl_peer::bf16),
             other => Err(io::Error::other(format!("{other} has no text form"))),
         }?;
         out.flush()

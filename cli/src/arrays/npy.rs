@@ -33,14 +33,29 @@ pub fn decode(mut bytes: Vec<u8>) -> Result<Array, String> {
 
 /// Writes what goes before an array's bytes.
 pub fn write_header(array: &Array, out: &mut impl Write) -> io::Result<()> {
-    let name = NAMES.iter().find(|(dtype, _)| *dtype == array.dtype).map_or("", |(_, name)| name);
+    let name = name(array.dtype).map_err(io::Error::other)?;
     let dtype = npyz::DType::Plain(format!("<{name}").parse().map_err(io::Error::other)?);
     WriteOptions::new_header_only().dtype(dtype).shape(&array.shape).writer(out).write_header_only().map(drop)
 }
 
+/// NumPy's name for `dtype`, if it has one.
+pub fn name(dtype: DType) -> Result<&'static str, String> {
+    let known = NAMES.iter().find(|(known, _)| *known == dtype);
+    known.map(|(_, name)| *name).ok_or_else(|| format!("a .npy file cannot hold {dtype}; use a raw file"))
+}
+
 /// NumPy's names for the element types, without the byte order.
-const NAMES: [(DType, &str); 5] =
-    [(DType::F16, "f2"), (DType::F32, "f4"), (DType::F64, "f8"), (DType::I32, "i4"), (DType::I64, "i8")];
+const NAMES: [(DType, &str); 9] = [
+    (DType::F16, "f2"),
+    (DType::F32, "f4"),
+    (DType::F64, "f8"),
+    (DType::I32, "i4"),
+    (DType::I64, "i8"),
+    (DType::I8, "i1"),
+    (DType::U8, "u1"),
+    (DType::U32, "u4"),
+    (DType::U64, "u8"),
+];
 
 /// The header is a Python literal, and its parser is slow on nested ones. A plain array's has two brackets.
 fn check_header_size(file: &[u8]) -> Result<(), String> {
@@ -62,7 +77,10 @@ fn element_type(descr: &npyz::DType) -> Result<(DType, Endianness), String> {
     {
         return Ok((*dtype, plain.endianness()));
     }
-    Err(format!("it holds {}, but ACCL has only float16, float32, float64, int32 and int64", descr.descr()))
+    Err(format!(
+        "it holds {}, but the types are float16, float32, float64, and integers of 8, 32 and 64 bits",
+        descr.descr()
+    ))
 }
 
 /// Puts the elements in the order in which NumPy's `ravel` gives them.

@@ -38,7 +38,8 @@ use crate::launch::launch;
     accl bench --cluster mixed.toml --agent 0=fpga-host:7000 --sizes 64:4K")]
 pub struct Args {
     /// pingpong, bandwidth, barrier, bcast, scatter, gather, allgather, reduce, allreduce,
-    /// reduce_scatter or alltoall [default: all]
+    /// reduce_scatter or alltoall [default: all of these]; among CPU ranks also sendrecv, scan,
+    /// exscan, scatterv, gatherv, allgatherv, reduce_scatterv or alltoallv
     #[arg(value_name = "OP,...", value_delimiter = ',', value_parser = choice::<Workload>)]
     ops: Vec<Workload>,
     /// Start this many CPU ranks on this host
@@ -47,14 +48,14 @@ pub struct Args {
     /// Bytes in a rank's largest buffer: sizes, and ranges FROM:TO[:FACTOR] that double by default
     #[arg(long, value_delimiter = ',', value_parser = sizes, default_value = "8,1K,64K,1M,16M")]
     sizes: Vec<Sizes>,
-    /// Element types: f16, f32, f64, i32, i64
+    /// Element types: f16, f32, f64, i32, i64; among CPU ranks also bf16, i8, u8, u32, u64
     #[arg(long, value_name = "T,...", value_delimiter = ',', value_parser = choice::<DType>, default_value = "f32")]
     dtype: Vec<DType>,
     /// f16 compresses f32 on the wire
     #[arg(long, value_name = "T", value_parser = ["f16"])]
     wire_dtype: Option<String>,
-    /// sum or max
-    #[arg(long, value_name = "F", value_parser = choice::<Function>, default_value = "sum")]
+    /// sum or max; among CPU ranks also min
+    #[arg(long, value_name = "F", value_parser = function, default_value = "sum")]
     function: Function,
     /// Use buffers from the library, which the ranks of a host read in place
     #[arg(long)]
@@ -176,7 +177,11 @@ fn run_mixed(args: &Args, sweep: &Sweep, agents: BTreeMap<usize, SocketAddr>) ->
 impl Args {
     fn sweep(&self) -> Sweep {
         Sweep {
-            workloads: if self.ops.is_empty() { Workload::VARIANTS.to_vec() } else { self.ops.clone() },
+            workloads: if self.ops.is_empty() {
+                Workload::VARIANTS.iter().copied().filter(|op| op.is_in_firmware()).collect()
+            } else {
+                self.ops.clone()
+            },
             sizes: self.sizes.iter().flat_map(|sizes| sizes.0.clone()).collect(),
             dtypes: self.dtype.clone(),
             compressed: self.wire_dtype.is_some(),
@@ -233,6 +238,12 @@ fn pin(rank: usize) -> rustix::io::Result<()> {
         .into_iter()
         .for_each(|core| own.set(core));
     sched_setaffinity(None, &own)
+}
+
+/// A product of the checked inputs would not be exact.
+fn function(text: &str) -> Result<Function, String> {
+    let exact = |function: &Function| matches!(function, Function::Sum | Function::Max | Function::Min);
+    text.parse().ok().filter(exact).ok_or_else(|| "the choices are sum, max and min".into())
 }
 
 fn sizes(text: &str) -> Result<Sizes, String> {

@@ -145,8 +145,12 @@ impl Args {
         }
         let has_output = call.blocks(rank, size).1 > 0 || is_bcast_root(call, rank);
         let path = self.output.as_deref().filter(|_| has_output).map(|path| of_rank(path, rank));
-        let open = |path: PathBuf| Destination::open(&path).map_err(|error| format!("--output {error}"));
-        Ok((output, path.map(open).transpose()?))
+        let open = |path: PathBuf| {
+            output.fits(&path)?;
+            Destination::open(&path).map_err(|error| format!("--output {error}"))
+        };
+        let destination = path.map(open).transpose()?;
+        Ok((output, destination))
     }
 
     fn warn_of_unused_flags(&self) {

@@ -120,6 +120,6 @@ fn bad_flags_are_refused_and_leave_no_file() {
     ] {
         assert_ends(&bench(&folder, &format!("{flags} --csv r.csv")), 2, message);
     }
-    assert_ends(&bench(&folder, "-n 2 --sizes 9000000000G --csv r.csv"), 1, "no memory");
+    assert_ends(&bench(&folder, "-n 2 --sizes 100000G --csv r.csv"), 1, "no memory");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }

@@ -149,7 +149,7 @@ fn bad_calls_and_files_are_refused_with_nothing_sent_or_written() {
         ("allgather --input three", "give --dtype"),
         ("reduce_scatter --input three --dtype i32", "which 2 ranks cannot share equally"),
         ("allgather --input f32.npy --dtype i32", "it holds f32, but the call is of i32"),
-        ("allgather --input u8.npy", "it holds '|u1'"),
+        ("allgather --input bool.npy", "it holds '|b1'"),
         ("allgather --input short.npy", "72 bytes of data, but f32 of shape [2, 3, 4] takes 96"),
         ("allgather --input vast.npy", "it holds 0 bytes of data, but f32 of shape [4294967296, "),
         ("allgather --input text.npy", "does not start as a .npy file does"),

@@ -8,11 +8,12 @@ mod progress;
 mod report;
 mod requests;
 mod run;
+mod search;
 mod wait;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::endpoint::{Endpoint, Streams};
@@ -41,6 +42,7 @@ pub(crate) struct Shared {
     standby: Condvar,
     pub cluster: Cluster,
     pub local: Node,
+    pub born: Instant,
     pub arena: Arc<Arena>,
     /// Whether this machine has more ranks than cores, so that a wait must give way at once.
     crowded: bool,
@@ -72,6 +74,8 @@ pub(crate) struct Core {
     local: Node,
     pub timeout: Duration,
     emulated: bool,
+    /// How many calls have failed, each of which may doom a receive that is not being tried.
+    failures: usize,
     pub closed: bool,
 }
 
@@ -84,6 +88,8 @@ struct Comm {
     refusal: Option<Error>,
     /// Its handle, and its calls that are not over.
     users: usize,
+    /// The rank that a search of any source starts with.
+    next_source: usize,
 }
 
 impl Shared {
@@ -106,6 +112,7 @@ impl Shared {
             local,
             timeout: cluster.timeout,
             emulated: cluster.transport.is_emulator(),
+            failures: 0,
             closed: false,
         };
         let engine = Engine {
@@ -120,6 +127,7 @@ impl Shared {
             cluster,
             local,
             arena,
+            born: Instant::now(),
             crowded: sharing[local].crowded,
             elsewhere: sharing
                 .iter()
@@ -166,7 +174,8 @@ impl Core {
             self.comms.push(None);
             self.comms.len() - 1
         });
-        self.comms[index] = Some(Comm { group, order, poison: None, refusal: None, users: 1 });
+        self.comms[index] =
+            Some(Comm { group, order, poison: None, refusal: None, users: 1, next_source: 0 });
         index
     }
 

@@ -31,6 +31,9 @@ pub(crate) fn call(group: &Group, call: &Call) -> String {
 #[cold]
 pub(super) fn stall(core: &mut Core, run: &Run) -> String {
     let Some(machine) = &run.machine else {
+        if run.posting.is_some() {
+            return "while no message that fits has arrived".into();
+        }
         let (id, bytes) = run.source.as_ref().map_or((0, 0), |(id, bytes)| (*id, bytes.len()));
         return format!("for {bytes} bytes to be written to stream {id}");
     };

@@ -1,16 +1,20 @@
 //! One call, from its issue to its end.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::call::{Call, Op};
-use accl_protocol::endpoint::MAX_HELD_BYTES;
+use accl_protocol::endpoint::Posting;
+use accl_protocol::failure::{Cause, Failure};
 use accl_protocol::faults;
+use accl_protocol::group::{Channel, Status};
+use accl_protocol::layout::Layouts;
 use accl_protocol::machine::{Buffers, Machine, Ports, Progress};
 use accl_protocol::schedule::Plan;
 
 use super::order::Ticket;
-use super::{Core, comm, report};
+use super::{Comm, Core, comm, report};
 use crate::{Error, ErrorKind, Result};
 
 /// A wait logs whom it awaits after this long.
@@ -20,13 +24,14 @@ const SLOW: Duration = Duration::from_secs(10);
 const POISONED: &str = "the communicator failed earlier";
 
 /// A call whose buffers have been checked.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) struct Task {
     pub call: Call,
-    /// The stream that the input comes from.
-    pub source: Option<u8>,
-    /// The stream that the output goes to.
-    pub sink: Option<u8>,
+    pub layouts: Layouts,
+    /// The stream that the input comes from, and how many bytes.
+    pub source: Option<(u8, usize)>,
+    /// The same for the output.
+    pub sink: Option<(u8, usize)>,
 }
 
 /// A call that has been issued.
@@ -34,6 +39,11 @@ pub(crate) struct Run {
     pub(super) comm: usize,
     pub(super) ticket: Ticket,
     pub(super) plan: Plan,
+    channel: Channel,
+    /// A recv on the matched channel, until its machine takes it over.
+    pub(super) posting: Option<Posting>,
+    /// Whether that recv takes a machine only once it has its send.
+    deferred: bool,
     /// Set once the call's turn has come and its input is there.
     pub(super) machine: Option<Box<Machine>>,
     pub(super) source: Option<(u8, Vec<u8>)>,
@@ -45,70 +55,98 @@ pub(crate) struct Run {
     pub persistence: u32,
 }
 
-impl Run {
-    /// Gives `task` its place in the communicator's order, unless it is invalid or refused.
+impl Core {
+    /// Says whether `call` may be issued on a communicator. A refusal poisons it for later calls.
     #[inline(always)]
-    pub fn issue(core: &mut Core, index: usize, task: &Task) -> Result<Self> {
-        let (call, comm) = (&task.call, comm(&mut core.comms, index));
+    pub fn admit(&mut self, index: usize, call: &Call) -> Result<()> {
+        let comm = comm(&mut self.comms, index);
         let (roster, rank) = (comm.group.roster(), comm.group.rank());
         let context = |error: Error| error.within(report::call(&comm.group, call));
         roster.validate(call).map_err(|invalid| context(Error::new(ErrorKind::Invalid, invalid)))?;
-        if roster.has_fpga() && comm.poison.is_none() {
-            if let Some(refusal) = &comm.refusal {
-                return Err(context(refusal.clone().within(POISONED)));
-            } else if let Err(refusal) = faults::check(roster, rank, call) {
-                // The FPGAs may have started the call all the same.
-                let error = context(Error::refused(*refusal));
-                comm.refusal = Some(error.clone());
-                return Err(error);
-            } else if call.op != Op::StreamPut {
-                faults::receives(roster, rank, call, |receive| {
-                    core.leaked[roster.seats()[receive.to].node] += (receive.messages - 1) * receive.times;
-                });
-            }
+        if !roster.has_fpga() || comm.poison.is_some() {
+            return Ok(());
+        } else if let Some(refusal) = &comm.refusal {
+            return Err(context(refusal.clone().within(POISONED)));
+        } else if let Err(refusal) = faults::check(roster, rank, call) {
+            // The FPGAs may have started the call all the same.
+            let error = context(Error::refused(*refusal));
+            comm.refusal = Some(error.clone());
+            return Err(error);
+        } else if call.op != Op::StreamPut {
+            faults::receives(roster, rank, call, |receive| {
+                self.leaked[roster.seats()[receive.to].node] += (receive.messages - 1) * receive.times;
+            });
         }
-        let (mut source, mut sink) = (None, None);
-        if call.streamed {
-            let (input, output) = call.lengths(rank, roster.size());
-            let stage = |id: Option<u8>, bytes: usize| match id {
-                Some(_) if bytes > MAX_HELD_BYTES => {
-                    let message =
-                        format!("{bytes} bytes are more than a stream holds, which is {MAX_HELD_BYTES}");
-                    Err(context(Error::new(ErrorKind::Invalid, message)))
-                }
-                _ => Ok(id.map(|id| (id, vec![0; bytes]))),
-            };
-            source = stage(task.source, input.saturating_mul(call.types.input.width()))?;
-            sink = stage(task.sink, output.saturating_mul(call.types.output.width()))?;
-        }
-        let plan = Plan::new(roster, rank, *call);
+        Ok(())
+    }
+
+    /// The first failure on a communicator.
+    pub fn poison(&mut self, index: usize) -> Option<Error> {
+        comm(&mut self.comms, index).poison.clone()
+    }
+}
+
+impl Comm {
+    #[inline]
+    pub(super) fn check_healthy(&self) -> Result<()> {
+        self.poison.as_ref().map_or(Ok(()), |poison| Err(poison.clone().within(POISONED)))
+    }
+}
+
+impl Run {
+    /// Gives `task`, which has been admitted, its place in the communicator's order.
+    #[inline(always)]
+    pub fn issue(core: &mut Core, index: usize, task: &mut Task, request: bool) -> Self {
+        let (call, comm) = (&task.call, comm(&mut core.comms, index));
+        let (roster, rank) = (comm.group.roster(), comm.group.rank());
+        let channel = roster.channel(rank, call);
+        let posted = channel == Channel::Matched && call.op == Op::Recv;
+        let stage = |(id, bytes)| (id, vec![0; bytes]);
         comm.users += 1;
-        let ticket = comm.order.issue(call, [source.is_some(), sink.is_some()]);
-        Ok(Self {
+        Self {
             comm: index,
-            ticket,
-            plan,
+            ticket: comm.order.issue(call, channel, [task.source.is_some(), task.sink.is_some()]),
+            plan: Plan { layouts: std::mem::take(&mut task.layouts), ..Plan::new(roster, rank, *call) },
+            channel,
+            posting: posted.then(|| core.endpoint.post(comm.group.pattern(call.peer, call.tag), request)),
+            deferred: posted && (request || call.is_open()),
             machine: None,
-            source,
-            sink,
+            source: task.source.map(stage),
+            sink: task.sink.map(stage),
             stuck: None,
             logged: false,
             persistence: 0,
-        })
+        }
+    }
+
+    /// What a recv that is done has received.
+    #[inline]
+    pub fn status(&self) -> Status {
+        let call = &self.plan.call;
+        Status::new(call.peer, call.tag, call.count, call.types.wire)
     }
 
     /// Does what can be done now. Once it is done or has failed, the run is over.
     #[inline]
     pub fn advance(&mut self, core: &mut Core, buffers: &mut Buffers<'_>) -> Result<Progress> {
-        match self.step(core, buffers) {
+        let progress = match buffers.reduction {
+            None => self.step(core, buffers),
+            Some(_) => self.step_guarded(core, buffers),
+        };
+        match progress {
             Ok(Progress::Stuck) => Ok(Progress::Stuck),
             Ok(Progress::Moved) => {
                 self.stuck = None;
                 Ok(Progress::Moved)
             }
             Ok(Progress::Done) => {
+                if let Some(sent) = self.machine.as_ref().and_then(|machine| machine.envelope()) {
+                    self.plan.call.tag = sent.tag;
+                }
                 if let Some((id, bytes)) = &self.sink {
                     let call = &self.plan.call;
+                    let bytes =
+                        if call.up_to { &bytes[..call.count * call.types.output.width()] } else { bytes };
                     let seats = comm(&mut core.comms, self.comm).group.roster().seats();
                     let sender = if call.op == Op::Recv { seats[call.peer].node } else { core.local };
                     core.endpoint.streams().push(*id, sender, bytes);
@@ -154,13 +192,51 @@ impl Run {
         self.machine.as_ref().is_some_and(|machine| machine.send_blocked())
     }
 
-    #[inline]
+    /// [`step`](Self::step) with a reduction of the caller's own, which may panic.
+    #[inline(never)]
+    fn step_guarded(&mut self, core: &mut Core, buffers: &mut Buffers<'_>) -> Result<Progress> {
+        let panicked = |_| Err(Error::new(ErrorKind::System, "its reduction function panicked"));
+        catch_unwind(AssertUnwindSafe(|| self.step(core, buffers))).unwrap_or_else(panicked)
+    }
+
+    /// Says whether a deferred recv has its send. If so, the call takes the sender and count from it.
+    #[inline(never)]
+    fn find_send(&mut self, core: &mut Core) -> Result<bool> {
+        let (Some(posting), call) = (self.posting, &mut self.plan.call) else { return Ok(true) };
+        let found = core.search(self.comm, call.peer, |ports, from| {
+            ports.endpoint.seek(ports.links, ports.group.roster().seats()[from].node, posting)
+        })?;
+        let Some(sent) = found else { return Ok(false) };
+        let group = core.group(self.comm);
+        let peer = group
+            .roster()
+            .seats()
+            .get(sent.source)
+            .filter(|seat| seat.node == sent.from)
+            .map(|_| sent.source);
+        let mismatch = |what, ours: String, theirs: usize| {
+            let cause = Cause::Mismatch { what, ours, theirs: theirs.to_string() };
+            Error::failed(Failure::new(sent.source, format!("receiving from rank {}", sent.source), cause))
+        };
+        call.peer =
+            peer.ok_or_else(|| mismatch("sender's rank", format!("world rank {}", sent.from), sent.source))?;
+        if call.up_to && sent.count > call.count {
+            return Err(mismatch("count", format!("at most {}", call.count), sent.count));
+        } else if call.up_to {
+            call.count = sent.count;
+        }
+        (self.plan, self.deferred) = (Plan::new(group.roster(), group.rank(), *call), false);
+        Ok(true)
+    }
+
+    #[inline(always)]
     fn step(&mut self, core: &mut Core, buffers: &mut Buffers<'_>) -> Result<Progress> {
         core.check_open()?;
-        let comm = comm(&mut core.comms, self.comm);
-        if let Some(poison) = &comm.poison {
-            return Err(poison.clone().within(POISONED));
+        if self.deferred && !self.find_send(core)? {
+            return Ok(Progress::Stuck);
         }
+        let comm = comm(&mut core.comms, self.comm);
+        comm.check_healthy()?;
         let machine = match &mut self.machine {
             Some(machine) => machine,
             None => {
@@ -172,7 +248,13 @@ impl Run {
                 }
                 self.stuck = None;
                 let machine = self.machine.insert(core.machines.pop().unwrap_or_default());
-                machine.start(&self.plan.call, &mut comm.group, &mut core.endpoint);
+                machine.start_on(
+                    self.channel,
+                    self.posting.take(),
+                    &self.plan.call,
+                    &mut comm.group,
+                    &mut core.endpoint,
+                );
                 machine.persist(self.persistence);
                 machine
             }
@@ -193,6 +275,8 @@ impl Run {
         let comm = comm(&mut core.comms, self.comm);
         let error = error.within(report::call(&comm.group, &self.plan.call));
         comm.poison.get_or_insert_with(|| error.clone());
+        core.failures += 1;
+        self.posting.take().into_iter().for_each(|posting| core.endpoint.end_receive(posting));
         if let Some(machine) = &mut self.machine {
             machine.abandon(&comm.group, &mut core.endpoint, &mut *core.transport);
         }

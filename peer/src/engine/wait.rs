@@ -25,6 +25,10 @@ const HOUSEKEEPING: Duration = Duration::from_micros(200);
 const AWAKE: Duration = Duration::from_millis(3);
 /// The same for the progress thread, which takes its core from the application.
 const AWAKE_IN_BACKGROUND: Duration = Duration::from_micros(200);
+/// A yield that takes this long has gone to a task that does not yield back. A sleeper would have
+/// been given the core as soon as its message came, so that many waits then sleep instead.
+const SLICE: Duration = Duration::from_millis(2);
+const SHY_WAITS: u32 = 64;
 /// The longest sleep, which only bounds the damage of a lost wake-up.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 
@@ -43,9 +47,9 @@ pub(crate) trait Waiter {
         false
     }
 
-    /// The call that only this thread can advance.
-    fn run(&self) -> Option<&Run> {
-        None
+    /// The calls that only this thread can advance.
+    fn runs(&self) -> [Option<&Run>; 2] {
+        [None; 2]
     }
 }
 
@@ -68,6 +72,8 @@ pub(super) struct Sleepers {
     awaited: Vec<usize>,
     /// Whether everyone asleep has been rung.
     rung: bool,
+    /// How many more times a wait sleeps where it would yield.
+    shy: u32,
 }
 
 impl Shared {
@@ -98,7 +104,7 @@ impl Shared {
                     // A call that moved has just found its links empty again.
                     grace = GRACE;
                     if yielding && progress == Progress::Moved && !self.stays(engine, waiter, &mut grace) {
-                        std::thread::yield_now();
+                        engine.sleepers.give_way();
                     }
                     continue;
                 }
@@ -109,17 +115,28 @@ impl Shared {
             }
             MutexGuard::bump(engine);
             tries += 1;
-            if tries >= TRIES_PER_LOOK[usize::from(yielding)] || patience == Patience::Within(Duration::ZERO)
+            let shy = yielding && engine.sleepers.shy > 0;
+            if shy
+                || tries >= TRIES_PER_LOOK[usize::from(yielding)]
+                || patience == Patience::Within(Duration::ZERO)
             {
                 tries = 0;
                 let now = Instant::now();
                 let clock = clock.get_or_insert(Clock { start: now, idle: None, tidied: now });
+                if shy {
+                    engine.sleepers.shy -= 1;
+                    clock.idle = now.checked_sub(AWAKE);
+                }
                 match self.look(engine, patience, waiter, clock, now) {
                     Some(idle) => yielding = self.crowded || !caller || idle >= SPIN,
                     None => break waiter.attempt(engine) == Progress::Done,
                 }
             }
-            if yielding { std::thread::yield_now() } else { std::hint::spin_loop() }
+            match yielding {
+                true if shy => {}
+                true => engine.sleepers.give_way(),
+                false => std::hint::spin_loop(),
+            }
         };
         engine.sleepers.ring();
         self.leave(engine, caller);
@@ -138,9 +155,12 @@ impl Shared {
     #[inline]
     fn stays(&self, engine: &mut Engine, waiter: &impl Waiter, grace: &mut u32) -> bool {
         let mut remote = false;
-        if let Some(run) = waiter.run().filter(|run| *grace > 0 && !run.send_blocked()) {
-            remote = true;
+        for run in waiter.runs().into_iter().flatten().filter(|_| *grace > 0) {
+            remote = run.machine.is_some() && !run.send_blocked();
             run.awaits(&mut engine.core, |node| remote &= self.elsewhere[node]);
+            if !remote {
+                break;
+            }
         }
         *grace = if remote { *grace - 1 } else { 0 };
         remote
@@ -167,8 +187,8 @@ impl Shared {
         }
         clock.tidied = now;
         let Engine { core, requests, sleepers, .. } = &mut **engine;
-        let relieve =
-            waiter.sweeps() || waiter.run().into_iter().chain(requests.heads()).any(Run::send_blocked);
+        let relieve = waiter.sweeps()
+            || waiter.runs().into_iter().flatten().chain(requests.heads()).any(Run::send_blocked);
         let mut next = Duration::ZERO;
         if !core.closed {
             core.transport.progress();
@@ -209,8 +229,9 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
         return;
     };
     waiter
-        .run()
+        .runs()
         .into_iter()
+        .flatten()
         .chain(requests.heads())
         .for_each(|run| run.awaits(core, |node| nodes.push(node)));
     nodes.iter().for_each(|&node| sleepers.awaited[node] += 1);
@@ -240,7 +261,16 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
 impl Sleepers {
     pub fn new(nodes: usize) -> std::io::Result<Self> {
         let spare = vec![(Bell::new()?, Vec::with_capacity(2 * nodes))];
-        Ok(Self { asleep: Vec::with_capacity(1), spare, awaited: vec![0; nodes], rung: true })
+        Ok(Self { asleep: Vec::with_capacity(1), spare, awaited: vec![0; nodes], rung: true, shy: 0 })
+    }
+
+    /// Yields the core, unless that has lately cost a whole time slice.
+    fn give_way(&mut self) {
+        if self.shy == 0 {
+            let start = Instant::now();
+            std::thread::yield_now();
+            self.shy = if start.elapsed() > SLICE { SHY_WAITS } else { 0 };
+        }
     }
 
     /// Wakes the other threads, since something that they wait for may have happened.

@@ -34,7 +34,7 @@ fn round(world: &Communicator, input: &[f32], output: &mut [f32]) {
         let (one, all) = (..count, ..3 * count);
         match world.rank() {
             0 => world.send(&input[one], 1, 0).unwrap(),
-            1 => world.recv(&mut output[one], 0, 0).unwrap(),
+            1 => _ = world.recv(&mut output[one], 0, 0).unwrap(),
             _ => {}
         }
         world.bcast(&mut output[one], 1).unwrap();

@@ -15,13 +15,16 @@ fn wrong_arguments_are_named_and_poison_nothing() {
         invalid(world.allreduce(four, &mut three, Sum), "the output holds 3 elements, but the call needs 4");
         invalid(world.allgather(four, &mut three), "needs 8: 4 for each of 2 ranks");
         invalid(world.alltoall_in_place(&mut three), "holds 3 elements");
-        invalid(world.combine(three, four, [0.0f32; 3], Sum), "the second operand holds 4 elements");
+        invalid(world.combine(three, four, &mut [0.0f32; 3], Sum), "the second operand holds 4 elements");
         invalid(world.send(four, 2, 0), "there is no rank 2 in a communicator of 2");
-        invalid(world.recv(&mut three, usize::MAX, 0), "there is no rank");
+        invalid(world.recv(&mut three, usize::MAX - 1, 0).map(drop), "there is no rank");
         invalid(world.bcast(&mut three, 5), "there is no rank 5");
         invalid(world.stream_put(four, 0, 247), "stream id 247");
-        invalid(world.allreduce(four, [0i32; 4], Sum), "f32 and i32 cannot be mixed");
-        invalid(world.run(op::copy([1i32], [0]).compressed()), "1 i32 as f16: i32 and f16 cannot be mixed");
+        invalid(world.allreduce(four, &mut [0i32; 4], Sum), "f32 and i32 cannot be mixed");
+        invalid(
+            world.run(op::copy([1i32], &mut [0]).compressed()),
+            "1 i32 as f16: i32 and f16 cannot be mixed",
+        );
         invalid(world.send(Untyped(DType::F64, [0; 12]), 0, 0), "12 bytes, which are no whole number of f64");
         invalid(world.bcast(Streamed::<f32>::new(0, 4), 0), "a stream cannot be the buffer");
         invalid(world.send(Streamed::<f32>::new(0, 1 << 29), 0, 0), "more than a stream holds");

@@ -58,7 +58,7 @@ fn closing_reports_the_failure_of_a_dropped_request() {
 fn closing_ends_the_waits_of_other_threads() {
     for [first, _second] in each_transport(2).map(|cluster| pair(&cluster)) {
         std::thread::scope(|scope| {
-            scope.spawn(|| fails(promptly(|| first.recv([0], 1, 0)), Closed, &["recv"]));
+            scope.spawn(|| fails(promptly(|| first.recv(&mut [0], 1, 0)), Closed, &["recv"]));
             scope.spawn(|| fails(promptly(|| first.stream(0).read(&mut [0])), Closed, &["stream 0"]));
             sleep(NAP);
             first.clone().close().unwrap();

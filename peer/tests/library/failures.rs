@@ -21,7 +21,7 @@ fn mismatched_calls_give_both_values() {
             "f32 here, f32 with compression there",
         ),
         (
-            |comm| comm.bcast([0f32; 0], 0).and_then(|()| comm.reduce([0f32; 4], (), 0, Sum)),
+            |comm| comm.bcast(&mut [0f32; 0], 0).and_then(|()| comm.reduce([0f32; 4], (), 0, Sum)),
             "number of earlier collectives: 0 here, 1 there",
         ),
     ];
@@ -29,7 +29,7 @@ fn mismatched_calls_give_both_values() {
         for (wrong, words) in cases {
             let [first, second] = ranks.each_ref().map(|world| world.subset(&[0, 1]).unwrap());
             wrong(&second).unwrap();
-            let result = first.reduce_in_place([0f32; 4], 0, Sum);
+            let result = first.reduce_in_place(&mut [0f32; 4], 0, Sum);
             fails(result, Mismatch, &["rank 0: reduce (sum) of 4 f32", "from rank 1", words]);
         }
     }
@@ -42,14 +42,20 @@ fn mismatched_sends_and_roots_give_both_values() {
         let fresh = || [0, 1].map(|rank| ranks[rank].subset(&[0, 1]).unwrap());
         let [first, second] = fresh();
         second.send([1, 2], 0, 3).unwrap();
-        fails(first.recv([0; 2], 1, 4), Mismatch, &["expected tag 4", "has tag 3"]);
+        if first.family() == accl_peer::Family::Firmware {
+            fails(
+                first.recv(&mut [0; 2], 1, 4),
+                Mismatch,
+                &["expected tag 4", "has tag 3", "the firmware's rule"],
+            );
+        }
         let [first, second] = fresh();
         second.send([1, 2], 0, 3).unwrap();
-        fails(first.recv([0; 3], 1, 3), Mismatch, &["count: 3 here, 2 there"]);
+        fails(first.recv(&mut [0; 3], 1, 3), Mismatch, &["count: 3 here, 2 there"]);
         let [first, second] = fresh();
-        first.bcast([1], 0).unwrap();
-        second.bcast([1], 1).unwrap();
-        fails(first.bcast([1], 1), Mismatch, &["number of earlier collectives: 1 here, 0 there"]);
+        first.bcast(&mut [1], 0).unwrap();
+        second.bcast(&mut [1], 1).unwrap();
+        fails(first.bcast(&mut [1], 1), Mismatch, &["number of earlier collectives: 1 here, 0 there"]);
     }
 }
 
@@ -96,7 +102,7 @@ fn a_timeout_names_the_rank_the_call_the_step_and_the_peer() {
             "timed out after 200ms while receiving 3 elements from rank 0",
             "Rank 0 has sent what this step cannot use: eager with count 4, tag 8",
         ];
-        fails(reversed.bcast([0i64; 3], 0), TimedOut, &words);
+        fails(reversed.bcast(&mut [0i64; 3], 0), TimedOut, &words);
     });
 }
 
@@ -107,8 +113,8 @@ fn a_failure_poisons_its_communicator_and_no_other() {
         let [first, second] = ranks;
         let pending = first.start(op::recv([0], 0, 0));
         second.send([1], 0, 1).unwrap();
-        fails(first.recv([0], 1, 2), Mismatch, &["expected tag 2"]);
-        let words = ["the communicator failed earlier", "expected tag 2"];
+        fails(first.recv(&mut [0; 2], 1, 1), Mismatch, &["count: 2 here"]);
+        let words = ["the communicator failed earlier", "count: 2 here"];
         fails(promptly(|| pending.wait()), Mismatch, &words);
         fails(first.send([1], 1, 0), Mismatch, &words);
         fails(first.clone().start(op::nop()).wait(), Mismatch, &words);
@@ -121,7 +127,7 @@ fn a_peer_that_closes_ends_a_sleeping_call() {
     for large in [false, true] {
         run(each_transport(2), |world| match (world.rank(), large) {
             (1, _) => std::thread::sleep(NAP),
-            (_, false) => drop(fails(promptly(|| world.recv([0], 1, 0)), PeerLost, &["from rank 1"])),
+            (_, false) => drop(fails(promptly(|| world.recv(&mut [0], 1, 0)), PeerLost, &["from rank 1"])),
             (_, true) => {
                 drop(fails(promptly(|| world.send(vec![0; 16 << 20], 1, 0)), PeerLost, &["to rank 1"]))
             }
@@ -135,5 +141,5 @@ fn a_shared_buffer_of_a_failed_send_is_never_delivered() {
     let mut buffer = first.shared_buffer::<i32>(5000).unwrap();
     fails(first.send(&buffer, 1, 0), TimedOut, &["sending to rank 1"]);
     buffer.fill(1);
-    fails(second.recv(vec![0; 5000], 0, 0), PeerLost, &["one of its calls failed"]);
+    fails(second.recv(&mut vec![0; 5000], 0, 0), PeerLost, &["one of its calls failed"]);
 }

@@ -22,7 +22,9 @@ fn a_refusal_poisons_and_a_check_does_not() {
     world.send([1], 1, 5).unwrap();
 
     let earlier = world.start(op::recv([0], 1, TAG_ANY));
-    assert!(fails(world.allreduce_in_place([0], Sum), Refused, &["F1", "safe count is 3"]).sent_nothing());
+    assert!(
+        fails(world.allreduce_in_place(&mut [0], Sum), Refused, &["F1", "safe count is 3"]).sent_nothing()
+    );
     fails(world.send([2], 1, 5), Refused, &["the communicator failed earlier", "F1"]);
     fpgas[0].write_all(&message(1, 0, TAG_ANY, &[9])).unwrap();
     assert_eq!(earlier.wait().unwrap().output, [9]);
@@ -93,7 +95,7 @@ fn a_timeout_names_the_faults_that_no_rank_can_foresee() {
         "on FPGA rank 1",
         "a full receive pool, if an FPGA holds 16 messages",
     ];
-    fails(world.recv([0], 1, 0), TimedOut, &words);
+    fails(world.recv(&mut [0], 1, 0), TimedOut, &words);
 }
 
 /// A cluster of this rank and then `fpgas` FPGAs, each with a loopback address of its own.

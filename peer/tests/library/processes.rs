@@ -31,7 +31,7 @@ fn idle_and_waiting_ranks_use_no_cpu_and_wake() {
                 // One thread receives, one reads a stream, one cannot send, and a request has no thread.
                 let other = first.subset(&[0, 1]).unwrap();
                 requests.push(other.start(op::recv([0], 1, 0)));
-                scope.spawn(|| promptly(|| first.recv([0], 1, 0)).unwrap());
+                scope.spawn(|| promptly(|| first.recv(&mut [0], 1, 0)).unwrap());
                 scope.spawn(|| promptly(|| first.stream(0).read(&mut [0])).unwrap());
                 scope.spawn(|| promptly(|| first.send(vec![0; 4 << 20], 1, 0)).unwrap());
                 second.start(op::nop()).wait().unwrap();
@@ -44,7 +44,7 @@ fn idle_and_waiting_ranks_use_no_cpu_and_wake() {
                 second.send([1], 0, 0).unwrap();
                 second.stream_put([2], 0, 0).unwrap();
                 second.subset(&[0, 1]).unwrap().send([3], 0, 0).unwrap();
-                second.recv(vec![0; 4 << 20], 0, 0).unwrap();
+                second.recv(&mut vec![0; 4 << 20], 0, 0).unwrap();
                 promptly(|| eventually(|| request.duration().is_some()));
             }
         });
@@ -85,15 +85,16 @@ fn a_killed_neighbour_is_a_prompt_error_and_leaves_nothing_behind() {
         let cluster = cluster(2, TransportKind::Shm, Family::Tuned);
         let mut neighbour = again(&cluster.to_toml());
         let world = accl_peer::join(&cluster, 0).unwrap();
-        world.recv(vec![0f32; 9000], 1, 0).unwrap();
+        world.recv(&mut vec![0f32; 9000], 1, 0).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 sleep(NAP);
                 neighbour.kill().and_then(|()| neighbour.wait()).unwrap();
             });
             let mut buffer = world.shared_buffer::<f32>(9000).unwrap();
-            let result =
-                promptly(|| if sending { world.send(&buffer, 1, 0) } else { world.recv(&mut buffer, 1, 0) });
+            let result = promptly(|| {
+                if sending { world.send(&buffer, 1, 0) } else { world.recv(&mut buffer, 1, 0).map(drop) }
+            });
             fails(result, PeerLost, &["rank 1", "closed the link"]);
         });
         accl_peer::listen(&cluster, 1).expect("the dead rank's name is free");

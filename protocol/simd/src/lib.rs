@@ -28,37 +28,34 @@ pub fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([
     portable::zip(out, operands, op);
 }
 
-/// Adds f16 values. `TRUNCATE` is as in [`narrow`]; of two NaNs the left one survives.
-pub fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
+/// Adds or multiplies f16 values. `TRUNCATE` is as in [`narrow`]; of two NaNs the left one survives.
+pub fn compute_f16<const PRODUCT: bool, const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
     #[cfg(target_arch = "x86_64")]
     if let Some(cpu) = x86::Cpu::detect() {
-        return cpu.add_f16::<TRUNCATE>(out, operands);
+        return cpu.compute_f16::<PRODUCT, TRUNCATE>(out, operands);
     }
-    portable::zip(out, operands, portable::add_f16::<TRUNCATE>);
+    portable::zip(out, operands, portable::compute_f16::<PRODUCT, TRUNCATE>);
 }
 
-/// The element types whose maximum a compiler does not vectorise by itself.
+/// The element types whose maximum and minimum a compiler does not vectorise by itself.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum Lanes {
     F16,
+    Bf16,
     F32,
     F64,
     I64,
+    U64,
 }
 
-/// Takes the left element if it is the greater, and otherwise the right.
-pub fn max(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
+/// Takes the left element if it is the greater, or without `MAX` the lesser, and otherwise the right.
+pub fn extreme<const MAX: bool>(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
     #[cfg(target_arch = "x86_64")]
     if let Some(cpu) = x86::Cpu::detect() {
-        return cpu.max(lanes, out, operands);
+        return cpu.extreme::<MAX>(lanes, out, operands);
     }
-    match lanes {
-        Lanes::F16 => portable::zip(out, operands, portable::max(half::f16::from_le_bytes)),
-        Lanes::F32 => portable::zip(out, operands, portable::max(f32::from_le_bytes)),
-        Lanes::F64 => portable::zip(out, operands, portable::max(f64::from_le_bytes)),
-        Lanes::I64 => portable::zip(out, operands, portable::max(i64::from_le_bytes)),
-    }
+    portable::extreme::<MAX>(lanes, out, operands);
 }
 
 /// Converts f32 to f16: to the nearest, or with `TRUNCATE` by dropping the low bits, where
@@ -117,13 +114,19 @@ mod tests {
         for shift in [0, 2, 6, 2048, 4098, 60000, 65536, 65538] {
             let (left, right) = (&halves[shift..], &halves[..halves.len() - shift]);
             let (mut fast, mut plain) = (left.to_vec(), vec![0; left.len()]);
-            add_f16::<TRUNCATE>(&mut fast, Operands::Right(right));
-            portable::zip(&mut plain, Operands::Both(left, right), portable::add_f16::<TRUNCATE>);
+            compute_f16::<false, TRUNCATE>(&mut fast, Operands::Right(right));
+            portable::zip(&mut plain, Operands::Both(left, right), portable::compute_f16::<false, TRUNCATE>);
             assert!(fast == plain, "add, shifted by {shift}");
             for operands in [Operands::Both(left, right), Operands::Both(right, left)] {
-                max(Lanes::F16, &mut fast, operands);
-                portable::zip(&mut plain, operands, portable::max(half::f16::from_le_bytes));
-                assert!(fast == plain, "max, shifted by {shift}");
+                for lanes in [Lanes::F16, Lanes::Bf16, Lanes::F32, Lanes::F64, Lanes::I64, Lanes::U64] {
+                    extreme::<TRUNCATE>(lanes, &mut fast, operands);
+                    plain.copy_from_slice(&fast);
+                    portable::extreme::<TRUNCATE>(lanes, &mut plain, operands);
+                    assert!(fast == plain, "{lanes:?}, shifted by {shift}");
+                }
+                compute_f16::<true, TRUNCATE>(&mut fast, operands);
+                portable::zip(&mut plain, operands, portable::compute_f16::<true, TRUNCATE>);
+                assert!(fast == plain, "product, shifted by {shift}");
             }
         }
     }

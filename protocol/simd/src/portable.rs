@@ -1,8 +1,8 @@
 //! Loops that any CPU runs, and that the compiler vectorises for the instructions it is given.
 
-use half::f16;
+use half::{bf16, f16};
 
-use crate::Operands;
+use crate::{Lanes, Operands};
 
 /// The first magnitude that truncation cannot hold in an f16.
 pub const OVERFLOW: f32 = 65536.0;
@@ -40,16 +40,29 @@ pub fn map<const FROM: usize, const TO: usize>(
     }
 }
 
-pub fn add_f16<const TRUNCATE: bool>(left: [u8; 2], right: [u8; 2]) -> [u8; 2] {
+pub fn compute_f16<const PRODUCT: bool, const TRUNCATE: bool>(left: [u8; 2], right: [u8; 2]) -> [u8; 2] {
     let [left, right] = [left, right].map(|half| f32::from_le_bytes(widen(half)));
-    narrow::<TRUNCATE>((left + if left.is_nan() { left } else { right }).to_le_bytes())
+    let right = if left.is_nan() { left } else { right };
+    narrow::<TRUNCATE>((if PRODUCT { left * right } else { left + right }).to_le_bytes())
 }
 
-#[inline(always)]
-pub fn max<const N: usize, T: PartialOrd>(
-    value: impl Fn([u8; N]) -> T,
-) -> impl Fn([u8; N], [u8; N]) -> [u8; N] {
-    move |left, right| if value(left) > value(right) { left } else { right }
+pub fn extreme<const MAX: bool>(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
+    macro_rules! each {
+        ($type:ty) => {
+            zip(out, operands, |left, right| {
+                let (a, b) = (<$type>::from_le_bytes(left), <$type>::from_le_bytes(right));
+                if if MAX { a > b } else { a < b } { left } else { right }
+            })
+        };
+    }
+    match lanes {
+        Lanes::F16 => each!(f16),
+        Lanes::Bf16 => each!(bf16),
+        Lanes::F32 => each!(f32),
+        Lanes::F64 => each!(f64),
+        Lanes::I64 => each!(i64),
+        Lanes::U64 => each!(u64),
+    }
 }
 
 pub fn narrow<const TRUNCATE: bool>(float: [u8; 4]) -> [u8; 2] {

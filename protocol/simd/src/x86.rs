@@ -4,7 +4,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use half::f16;
+use half::{bf16, f16};
 
 use crate::{Lanes, Operands, portable};
 
@@ -29,14 +29,18 @@ impl Cpu {
         unsafe { zip(out, operands, op) }
     }
 
-    pub fn add_f16<const TRUNCATE: bool>(self, out: &mut [u8], operands: Operands<'_>) {
+    pub fn compute_f16<const PRODUCT: bool, const TRUNCATE: bool>(
+        self,
+        out: &mut [u8],
+        operands: Operands<'_>,
+    ) {
         // SAFETY: `self` proves that the CPU has the features.
-        unsafe { add_f16::<TRUNCATE>(out, operands) }
+        unsafe { compute_f16::<PRODUCT, TRUNCATE>(out, operands) }
     }
 
-    pub fn max(self, lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
+    pub fn extreme<const MAX: bool>(self, lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
         // SAFETY: `self` proves that the CPU has the features.
-        unsafe { max(lanes, out, operands) }
+        unsafe { extreme::<MAX>(lanes, out, operands) }
     }
 
     pub fn narrow<const TRUNCATE: bool>(self, out: &mut [u8], from: &[u8]) {
@@ -61,48 +65,56 @@ fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([u8; 
 }
 
 #[target_feature(enable = "avx2,f16c")]
-fn max(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
+fn extreme<const MAX: bool>(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
     macro_rules! each {
-        ($vector:ty, $element:ty, $op:expr) => {{
+        ($vector:ty, $op:expr) => {{
             // SAFETY: any 32 bytes are a vector.
             let load = |bytes| unsafe { transmute::<[u8; 32], $vector>(bytes) };
             // SAFETY: any vector is 32 bytes.
             let store = |vector| unsafe { transmute::<$vector, [u8; 32]>(vector) };
-            let vector = |left, right| store($op(load(left), load(right)));
-            in_vectors(out, operands, vector, portable::max(<$element>::from_le_bytes))
+            in_vectors(out, operands, |left, right| store($op(load(left), load(right))))
         }};
     }
-    match lanes {
-        Lanes::F16 => each!(__m256i, f16, max_f16),
-        Lanes::F32 => each!(__m256, f32, _mm256_max_ps),
-        Lanes::F64 => each!(__m256d, f64, _mm256_max_pd),
-        Lanes::I64 => each!(__m256i, i64, |left, right| _mm256_blendv_epi8(
-            right,
-            left,
-            _mm256_cmpgt_epi64(left, right)
-        )),
+    macro_rules! by {
+        ($greater:expr) => {
+            each!(__m256i, |left, right| {
+                _mm256_blendv_epi8(
+                    right,
+                    left,
+                    if MAX { $greater(left, right) } else { $greater(right, left) },
+                )
+            })
+        };
     }
+    let signed = |unsigned| _mm256_xor_si256(unsigned, _mm256_set1_epi64x(i64::MIN));
+    let (out, operands) = match lanes {
+        Lanes::F16 => by!(|a, b| greater_halves(a, b, f16::INFINITY.to_bits())),
+        Lanes::Bf16 => by!(|a, b| greater_halves(a, b, bf16::INFINITY.to_bits())),
+        Lanes::F32 => each!(__m256, |a, b| if MAX { _mm256_max_ps(a, b) } else { _mm256_min_ps(a, b) }),
+        Lanes::F64 => each!(__m256d, |a, b| if MAX { _mm256_max_pd(a, b) } else { _mm256_min_pd(a, b) }),
+        Lanes::I64 => by!(_mm256_cmpgt_epi64),
+        Lanes::U64 => by!(|a, b| _mm256_cmpgt_epi64(signed(a), signed(b))),
+    };
+    portable::extreme::<MAX>(lanes, out, operands);
 }
 
-/// Compares magnitudes with their signs applied, which makes the two zeros equal.
+/// Compares 16-bit floats as magnitudes with their signs applied, which makes the two zeros equal.
 #[inline]
 #[target_feature(enable = "avx2,f16c")]
-fn max_f16(left: __m256i, right: __m256i) -> __m256i {
+fn greater_halves(left: __m256i, right: __m256i, infinity: u16) -> __m256i {
     let magnitude = _mm256_set1_epi16(i16::MAX);
     let (a, b) = (_mm256_and_si256(left, magnitude), _mm256_and_si256(right, magnitude));
-    let greater = _mm256_cmpgt_epi16(_mm256_sign_epi16(a, left), _mm256_sign_epi16(b, right));
-    let nan = _mm256_cmpgt_epi16(_mm256_max_epi16(a, b), _mm256_set1_epi16(f16::INFINITY.to_bits() as i16));
-    _mm256_blendv_epi8(right, left, _mm256_andnot_si256(nan, greater))
+    let nan = _mm256_cmpgt_epi16(_mm256_max_epi16(a, b), _mm256_set1_epi16(infinity as i16));
+    _mm256_andnot_si256(nan, _mm256_cmpgt_epi16(_mm256_sign_epi16(a, left), _mm256_sign_epi16(b, right)))
 }
 
-/// Applies `vector` to as much as it can, and `element` to the rest.
+/// Applies `vector` to as much as it can, and returns the rest.
 #[inline(always)]
-fn in_vectors<const V: usize, const N: usize>(
-    out: &mut [u8],
-    operands: Operands<'_>,
+fn in_vectors<'a, 'b, const V: usize>(
+    out: &'a mut [u8],
+    operands: Operands<'b>,
     vector: impl Fn([u8; V], [u8; V]) -> [u8; V],
-    element: impl Fn([u8; N], [u8; N]) -> [u8; N],
-) {
+) -> (&'a mut [u8], Operands<'b>) {
     portable::zip(out, operands, vector);
     let whole = out.len() / V * V;
     let rest = match operands {
@@ -110,17 +122,21 @@ fn in_vectors<const V: usize, const N: usize>(
         Operands::Left(left) => Operands::Left(&left[whole..]),
         Operands::Right(right) => Operands::Right(&right[whole..]),
     };
-    portable::zip(&mut out[whole..], rest, element);
+    (&mut out[whole..], rest)
 }
 
 #[target_feature(enable = "avx2,f16c")]
-fn add_f16<const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
-    let vector = |left, right| {
+fn compute_f16<const PRODUCT: bool, const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
+    let (out, operands) = in_vectors(out, operands, |left, right| {
         let (left, right) = (load_halves(left), load_halves(right));
         let right = _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(left, left), right);
-        store_halves::<TRUNCATE>(_mm256_add_ps(left, right))
-    };
-    in_vectors(out, operands, vector, portable::add_f16::<TRUNCATE>);
+        store_halves::<TRUNCATE>(if PRODUCT {
+            _mm256_mul_ps(left, right)
+        } else {
+            _mm256_add_ps(left, right)
+        })
+    });
+    portable::zip(out, operands, portable::compute_f16::<PRODUCT, TRUNCATE>);
 }
 
 #[target_feature(enable = "avx2,f16c")]

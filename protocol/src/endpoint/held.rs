@@ -1,9 +1,10 @@
 //! Messages that came before their call, and how a step picks among them (M1, M4, M5).
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Write;
 
 use crate::failure::tag;
+use crate::group::Channel;
 use crate::header::{Header, Kind, WORD};
 
 /// Spare buffers are kept for reuse up to this many bytes in all.
@@ -15,6 +16,8 @@ pub(crate) struct Want {
     pub kind: Kind,
     /// See [`channel`].
     pub channel: u64,
+    /// On the matched channel, the number of the send. Otherwise 0.
+    pub serial: u32,
     /// If set, messages with another [`key`] are passed over.
     pub key: Option<u64>,
 }
@@ -22,16 +25,15 @@ pub(crate) struct Want {
 impl Want {
     #[inline]
     pub(super) fn takes(&self, header: &Header) -> bool {
-        header.kind == self.kind
-            && header.stream.is_none()
-            && channel(header) == self.channel
+        header.stream.is_none()
+            && flow(header) == (self.kind as u8, self.channel, self.serial)
             && self.key.is_none_or(|wanted| key(header) == wanted)
     }
 
     /// The channel of an FPGA's messages, given its rank in the communicator.
     #[inline]
     pub fn fpga_channel(rank: u32) -> u64 {
-        u64::from(rank) << 2
+        u64::from(rank) << 3
     }
 }
 
@@ -44,6 +46,19 @@ fn channel(header: &Header) -> u64 {
         0 => Want::fpga_channel(header.src),
         context => context,
     }
+}
+
+/// The messages that are taken in the order that they came: those of a kind and channel, or on the
+/// matched channel those of one send.
+type Flow = (u8, u64, u32);
+
+#[inline]
+fn flow(header: &Header) -> Flow {
+    (
+        header.kind as u8,
+        channel(header),
+        if Channel::Matched.carries(header) { header.stamp.serial.get() } else { 0 },
+    )
 }
 
 /// What tells apart the messages of one kind on one channel.
@@ -65,10 +80,14 @@ pub(super) struct Piece {
     pub bytes: Vec<u8>,
 }
 
-/// The pieces held from one link, in a queue for each kind and channel that has any.
+/// The pieces held from one link, in a queue for each flow that has any.
 #[derive(Debug, Default)]
 pub(super) struct Held {
     queues: Vec<VecDeque<Piece>>,
+    /// Where each flow's queue is.
+    flows: HashMap<Flow, usize>,
+    /// The empty queues.
+    free: Vec<usize>,
     /// Their [`cost`].
     pub bytes: usize,
 }
@@ -83,7 +102,7 @@ impl Held {
         if self.bytes == 0 {
             return None;
         }
-        let queue = self.queue(want.kind, want.channel)?;
+        let queue = *self.flows.get(&(want.kind as u8, want.channel, want.serial))?;
         Some(Slot(queue, self.queues[queue].iter().position(|piece| want.takes(&piece.header))?))
     }
 
@@ -92,10 +111,11 @@ impl Held {
     }
 
     pub fn push(&mut self, pool: &mut Pool, header: &Header, offset: usize, payload: &[u8]) {
-        let queue = self.queue(header.kind, channel(header));
-        let queue = queue.or_else(|| self.queues.iter().position(VecDeque::is_empty)).unwrap_or_else(|| {
-            self.queues.push(VecDeque::new());
-            self.queues.len() - 1
+        let queue = *self.flows.entry(flow(header)).or_insert_with(|| {
+            self.free.pop().unwrap_or_else(|| {
+                self.queues.push(VecDeque::with_capacity(1));
+                self.queues.len() - 1
+            })
         });
         let mut bytes = pool.take();
         bytes.extend_from_slice(payload);
@@ -108,6 +128,10 @@ impl Held {
         if let Some(piece) = self.queues[queue].remove(index) {
             self.bytes -= cost(&piece.bytes);
             pool.held -= cost(&piece.bytes);
+            if self.queues[queue].is_empty() {
+                self.flows.remove(&flow(&piece.header));
+                self.free.push(queue);
+            }
             pool.give(piece.bytes);
         }
     }
@@ -126,16 +150,11 @@ impl Held {
             more => Some(format!("{text}; and {more} more")),
         }
     }
-
-    fn queue(&self, kind: Kind, wanted: u64) -> Option<usize> {
-        let holds = |piece: &Piece| piece.header.kind == kind && channel(&piece.header) == wanted;
-        self.queues.iter().position(|queue| queue.front().is_some_and(holds))
-    }
 }
 
 /// What holding `payload` counts as, so that a flood of tiny messages meets the limit too.
 pub(super) fn cost(payload: &[u8]) -> usize {
-    payload.len() + 2 * WORD
+    payload.len() + 8 * WORD
 }
 
 /// Buffers for held pieces, reused so that a steady flow allocates nothing.

@@ -4,18 +4,23 @@
 //! *held* until its own call comes.
 
 mod held;
+mod mail;
 mod receive;
+mod seek;
 mod streams;
 
 use std::ops::Range;
 
 pub(crate) use held::Want;
 use held::{Held, Pool};
+use mail::Mail;
+pub use mail::{ANY_NODE, Envelope, Pattern, Posting};
 pub(crate) use receive::Fragment;
 pub use streams::{StreamChunk, Streams};
 
 use crate::Node;
 use crate::failure::Cause;
+use crate::group::Channel;
 use crate::header::Header;
 use crate::links::{Hint, LinkError, Links, Taken};
 use crate::settings::RankKind;
@@ -33,10 +38,12 @@ pub struct Endpoint {
     peers: Vec<Peer>,
     pool: Pool,
     streams: Streams,
+    mail: Mail,
     next_address: u64,
     last_unique: u64,
     /// See [`take_news`](Self::take_news).
     news: bool,
+    ended: usize,
 }
 
 #[derive(Debug)]
@@ -67,14 +74,17 @@ impl Endpoint {
             sender: None,
             failed: [None, None],
         };
+        let peers: Vec<Peer> = kinds.into_iter().map(peer).collect();
         Self {
             local,
-            peers: kinds.into_iter().map(peer).collect(),
+            mail: Mail::new(peers.len()),
+            peers,
             pool: Pool::default(),
             streams: Streams::default(),
             next_address: ADDRESSES.start,
             last_unique: 0,
             news: false,
+            ended: 0,
         }
     }
 
@@ -92,6 +102,11 @@ impl Endpoint {
     /// The first few messages that are held from `node`, in words.
     pub fn describe_held(&self, node: Node) -> Option<String> {
         self.peers[node].held.describe()
+    }
+
+    /// How many links have ended. It changes when a receive that is not being tried may have failed.
+    pub fn ended(&self) -> usize {
+        self.ended
     }
 
     /// A link that has ended in a way that may have cost stream data, and how.
@@ -121,6 +136,9 @@ impl Endpoint {
     ) -> Result<Taken, Cause> {
         if to == self.local {
             self.hold(to, header, 0, payload)?;
+            if is_envelope(header) {
+                self.mail.arrive(to, header);
+            }
             return Ok(Taken::All);
         }
         let peer = &mut self.peers[to];
@@ -172,4 +190,10 @@ impl Endpoint {
     pub(crate) fn close_window(&mut self, node: Node, start: u64) {
         self.peers[node].windows.retain(|window| window.start != start);
     }
+}
+
+/// Whether `header` starts a send that receives are matched with (X7).
+#[inline]
+fn is_envelope(header: &Header) -> bool {
+    Channel::Matched.carries(header) && header.seqn == 0 && header.stream.is_none()
 }

@@ -1,9 +1,10 @@
 //! Taking messages off the links: for the step that wants them, or to be held.
 
 use super::held::{Pool, Slot, Want, cost};
-use super::{Endpoint, MAX_HELD_BYTES, Peer};
+use super::{Endpoint, MAX_HELD_BYTES, Peer, is_envelope};
 use crate::Node;
 use crate::failure::Cause;
+use crate::group::Channel;
 use crate::header::{Header, Kind};
 use crate::links::{LinkError, Links};
 use crate::settings::RankKind;
@@ -37,7 +38,8 @@ impl Endpoint {
     ///
     /// An FPGA has no flow control, so its messages are always taken. Those of CPU ranks are taken
     /// to `relieve` them, when this rank cannot send, since both ends may be sending. Stream
-    /// messages are always delivered. A failure is kept for the call that needs the link.
+    /// messages are always delivered, and nothing stays in the way of a posted receive.
+    /// A failure is kept for the call that needs the link.
     pub fn sweep<L: Links + ?Sized>(&mut self, links: &mut L, relieve: bool) -> bool {
         let mut moved = false;
         for from in (0..self.local).chain(self.local + 1..self.peers.len()) {
@@ -67,7 +69,8 @@ impl Endpoint {
             None => true,
             Some(_) if self.held_bytes() >= MAX_HELD_BYTES / 2 => false,
             Some((header, _)) if header.stream.is_some() || peer.kind == RankKind::Fpga => true,
-            Some((header, _)) if header.stamp.context.get() & 1 == 1 => {
+            Some(_) if self.mail.seeks(from) => true,
+            Some((header, _)) if Channel::Collective.carries(header) => {
                 relieve && peer.held.bytes < MAX_RELIEF_BYTES
             }
             Some(_) => relieve,
@@ -76,7 +79,7 @@ impl Endpoint {
 
     /// Makes sure that `from` has a current message, if one has arrived.
     #[inline]
-    fn load<L: Links + ?Sized>(&mut self, links: &mut L, from: Node) -> Result<bool, Cause> {
+    pub(super) fn load<L: Links + ?Sized>(&mut self, links: &mut L, from: Node) -> Result<bool, Cause> {
         let peer = &mut self.peers[from];
         if let Some(cause) = &peer.failed[0] {
             return Err(cause.clone());
@@ -86,17 +89,26 @@ impl Endpoint {
         match links.header(from) {
             Ok(None) => Ok(false),
             Ok(Some(header)) if header.kind == Kind::Eager && peer.kind == RankKind::Cpu => {
+                if is_envelope(&header) {
+                    self.mail.arrive(from, &header);
+                    self.news = true;
+                }
                 peer.current = Some((header, 0));
                 Ok(true)
             }
             Ok(Some(header)) => peer.admit(header).map(|()| true).map_err(|cause| peer.fail(cause)),
             Err(error) => Err(peer.fail(error.into())),
         }
+        .inspect_err(|_| self.ended += 1)
     }
 
     /// Holds what has arrived of the current message from `from`, and says whether anything had.
     #[cold]
-    fn hold_current<L: Links + ?Sized>(&mut self, links: &mut L, from: Node) -> Result<bool, Cause> {
+    pub(super) fn hold_current<L: Links + ?Sized>(
+        &mut self,
+        links: &mut L,
+        from: Node,
+    ) -> Result<bool, Cause> {
         let Some((header, offset)) = self.peers[from].current else { return Ok(false) };
         let mut len = 0;
         if header.payload_len() == 0 {

@@ -15,6 +15,7 @@ pub use risks::{Risk, risks};
 
 use crate::Rank;
 use crate::call::{Call, Op};
+use crate::element::{DType, Function};
 use crate::roster::Roster;
 use crate::schedule::{Algorithm, FirmwareAlgorithm};
 use crate::settings::Fault;
@@ -56,10 +57,28 @@ pub fn check(roster: &Roster, rank: Rank, call: &Call) -> Result<(), Box<Refusal
     if !roster.has_fpga() {
         return Ok(());
     }
+    check_support(roster, call)?;
     Inquiry::new(roster, rank, *call).run().map_err(|mut refusal| {
         refusal.safe_count = nearest_safe_count(roster, rank, call);
         refusal
     })
+}
+
+/// Refuses `what`, which the firmware lacks, if one of `ranks` is an FPGA (U3).
+pub fn unsupported(
+    roster: &Roster,
+    mut ranks: impl Iterator<Item = Rank>,
+    what: impl fmt::Display,
+) -> Result<(), Box<Refusal>> {
+    let Some(rank) = ranks.find(|&rank| roster.is_fpga(rank)) else { return Ok(()) };
+    let advice = "use only what the firmware has, or a communicator of CPU ranks";
+    Err(Box::new(Refusal {
+        fault: Fault::U3,
+        rank,
+        effect: format!("has no {what}"),
+        advice,
+        safe_count: None,
+    }))
 }
 
 /// Refuses the communicator `new` if an FPGA in it could take its messages for those of `other`.
@@ -88,6 +107,24 @@ pub fn check_overlap(new: &Roster, other: &Roster) -> Result<(), Box<Refusal>> {
         }
     }
     Ok(())
+}
+
+fn check_support(roster: &Roster, call: &Call) -> Verdict {
+    // Where messages do not match as in MPI, that is for the sake of the communicator's FPGAs.
+    let everyone = call.op.is_collective() || (call.is_open() && !roster.matches(call.peer, call.peer));
+    let involved =
+        (0..roster.size()).filter(|&rank| everyone || (call.op.is_point_to_point() && rank == call.peer));
+    if call.is_open() {
+        unsupported(roster, involved, "receive from any source or of an unknown count")
+    } else if call.op.reduces() && !Function::FIRMWARE.contains(&call.function) {
+        unsupported(roster, involved, format_args!("function `{}`", call.function))
+    } else if !call.has_firmware_schedule() {
+        unsupported(roster, involved, call.op)
+    } else if call.op != Op::Barrier && !DType::FIRMWARE.contains(&call.types.wire) {
+        unsupported(roster, involved, format_args!("type {}", call.types.wire))
+    } else {
+        Ok(())
+    }
 }
 
 fn nearest_safe_count(roster: &Roster, rank: Rank, call: &Call) -> Option<usize> {
@@ -125,7 +162,7 @@ struct Inquiry<'a> {
 
 impl<'a> Inquiry<'a> {
     fn new(roster: &'a Roster, rank: Rank, call: Call) -> Self {
-        Self { roster, rank, call, size: roster.size(), algorithm: Algorithm::choose(roster, &call) }
+        Self { roster, rank, call, size: roster.size(), algorithm: Algorithm::choose(roster, rank, &call) }
     }
 
     fn run(&self) -> Verdict {

@@ -21,12 +21,17 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         len: usize,
         cursor: &mut Cursor,
     ) -> Result<Progress, Cause> {
-        let (total, tag) = (len * self.memory.types.wire.width(), self.tag());
+        if !self.claim(from)? {
+            return Ok(Progress::Stuck);
+        }
+        self.restamp(from, 1);
+        let (total, tag) =
+            (len * self.memory.types.wire.width(), self.state.envelope.map_or(self.tag(), |sent| sent.tag));
         let (node, mut want, stamp) = self.source(from, Kind::Eager);
         let mut moved = false;
         loop {
-            let sequence = &mut self.ports.group.sequences[from][self.state.channel].inbound;
-            want.key = self.ports.group.aliased[from].then_some(u64::from(*sequence));
+            let sequence = self.state.sequence(self.ports.group, from).inbound;
+            want.key = self.ports.group.aliased[from].then_some(u64::from(sequence));
             let Some(fragment) = self.ports.endpoint.pull(self.ports.links, node, &want)? else {
                 let Some(fewer) = self.state.persistence.1.checked_sub(1) else { break };
                 self.state.persistence.1 = fewer;
@@ -35,8 +40,8 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             let (header, offset) = fragment.position();
             let (rest, lacking) = (header.payload_len() - offset, total - cursor.bytes);
             check_stamp(&stamp, header)?;
-            if header.seqn != *sequence {
-                return Err(Cause::Sequence { expected: *sequence, arrived: header.seqn });
+            if header.seqn != sequence {
+                return Err(Cause::Sequence { expected: sequence, arrived: header.seqn });
             } else if header.tag != tag && header.tag != TAG_ANY {
                 return Err(Cause::Tag { expected: tag, arrived: header.tag });
             } else if rest > lacking {
@@ -54,7 +59,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
                     _ => {}
                 }
             }
-            (*sequence, moved) = (sequence.wrapping_add(1), true);
+            (self.state.sequence(self.ports.group, from).inbound, moved) = (sequence.wrapping_add(1), true);
             if cursor.bytes == total {
                 return Ok(Progress::Done);
             }
@@ -107,7 +112,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         while cursor.bytes < total {
             // A write comes in order, as one message or as one for each packet.
             let address = cursor.message.unwrap_or(start + cursor.bytes as u64);
-            let want = Want { kind: Kind::Write, channel: 0, key: Some(address) };
+            let want = Want { kind: Kind::Write, channel: 0, serial: 0, key: Some(address) };
             let Some(fragment) = self.ports.endpoint.pull(self.ports.links, node, &want)? else { break };
             let (header, offset) = fragment.position();
             let rest = header.payload_len() - offset;
@@ -144,6 +149,20 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         Ok(Progress::Done)
     }
 
+    /// Says whether the call knows which send it receives, as only one on the matched channel may not.
+    #[inline]
+    fn claim(&mut self, from: Rank) -> Result<bool, Cause> {
+        let (Some(posting), None) = (self.state.posting, self.state.envelope) else { return Ok(true) };
+        let node = self.ports.group.roster.seats()[from].node;
+        for _ in 0..=self.state.persistence.1 {
+            if let Some(envelope) = self.ports.endpoint.seek(self.ports.links, node, posting)? {
+                (self.state.envelope, self.state.stamp.serial) = (Some(envelope), envelope.serial.into());
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// The node of `from`, what selects its messages of `kind`, and the stamp that they must have.
     #[inline]
     fn source(&self, from: Rank, kind: Kind) -> (usize, Want, Stamp) {
@@ -152,7 +171,11 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             true => (Want::fpga_channel(from as u32), Stamp::default()),
             false => (self.state.stamp.context.get(), self.state.stamp),
         };
-        (roster.seats()[from].node, Want { kind, channel, key: None }, stamp)
+        (
+            roster.seats()[from].node,
+            Want { kind, channel, serial: self.state.envelope.map_or(0, |sent| sent.serial), key: None },
+            stamp,
+        )
     }
 }
 

@@ -12,14 +12,14 @@ pub use memory::{Buffers, CustomReduction};
 
 use crate::Rank;
 use crate::arithmetic::Arithmetic;
-use crate::call::Call;
-use crate::endpoint::Endpoint;
+use crate::call::{Call, Op};
+use crate::endpoint::{Endpoint, Envelope, Posting};
 use crate::failure::{Cause, Failure};
-use crate::group::Group;
+use crate::group::{Channel, Group, Sequence};
 use crate::header::{Stamp, TAG_ANY};
+use crate::layout::Layouts;
 use crate::links::{Hint, Links};
 use crate::schedule::{Action, After, Round, Schedule, Step};
-use crate::settings::Family;
 
 /// A scratch or staging buffer larger than this is freed at the end of its call.
 const MAX_KEPT_BYTES: usize = 64 << 20;
@@ -82,8 +82,12 @@ struct State {
     owner: u64,
     edition: u64,
     stamp: Stamp,
-    /// Which of the group's sequences the call uses.
-    channel: usize,
+    channel: Channel,
+    /// On the matched channel, the numbers of this call's own messages.
+    sequence: Sequence,
+    /// A recv on that channel, and the send that it has got.
+    posting: Option<Posting>,
+    envelope: Option<Envelope>,
     lanes: Vec<Lane>,
     /// The ranks that have been sent something and have not had all of it flushed.
     unflushed: Vec<Rank>,
@@ -119,18 +123,42 @@ struct Worker<'a, 'b, L: ?Sized> {
     memory: Memory<'a>,
     state: &'a mut State,
     call: &'a Call,
+    layouts: &'a Layouts,
 }
 
 impl Machine {
     /// Begins `call`. The one before must be done or abandoned.
     #[inline]
     pub fn start(&mut self, call: &Call, group: &mut Group, endpoint: &mut Endpoint) {
+        let channel = group.roster.channel(group.rank, call);
+        let receives = channel == Channel::Matched && call.op == Op::Recv;
+        let posting = receives.then(|| endpoint.post(group.pattern(call.peer, call.tag), false));
+        self.start_on(channel, posting, call, group, endpoint);
+    }
+
+    /// As [`start`](Self::start), given the call's channel. A recv on the matched channel has been
+    /// posted already, and the machine ends that `posting`.
+    #[inline]
+    pub fn start_on(
+        &mut self,
+        channel: Channel,
+        posting: Option<Posting>,
+        call: &Call,
+        group: &mut Group,
+        endpoint: &mut Endpoint,
+    ) {
         let state = &mut self.state;
-        let collective = call.op.is_collective();
-        state.owner = endpoint.unique();
-        state.channel = usize::from(collective && group.roster.family() == Family::Tuned);
-        state.stamp = stamp::of(call, group.context | state.channel as u64, group.serial);
-        group.serial = group.serial.wrapping_add(collective.into());
+        (state.owner, state.channel, state.posting, state.envelope) =
+            (endpoint.unique(), channel, posting, None);
+        state.sequence = Sequence::default();
+        let serial = match channel {
+            Channel::Matched if call.op == Op::Send => {
+                Some(&mut group.sequences[call.peer][channel as usize].outbound)
+            }
+            _ => call.op.is_collective().then_some(&mut group.serial),
+        };
+        let serial = serial.map_or(0, |next| std::mem::replace(next, next.wrapping_add(1)));
+        state.stamp = stamp::of(call, group.context | channel as u64, serial);
         if state.lanes.len() < group.roster.size() {
             state.lanes.resize(group.roster.size(), Lane::default());
         }
@@ -185,6 +213,12 @@ impl Machine {
             .map(|(_, (step, _))| step)
     }
 
+    /// The send that the call got, if it is a recv on the matched channel.
+    #[inline]
+    pub fn envelope(&self) -> Option<Envelope> {
+        self.state.envelope
+    }
+
     /// The ranks whose links have not yet delivered what the call sent.
     pub fn unflushed(&self) -> &[Rank] {
         &self.state.unflushed
@@ -212,7 +246,7 @@ impl Machine {
         self.state.send_blocked = false;
         loop {
             if self.first < self.round.steps.len() {
-                if !self.pass(call, ports, buffers)? {
+                if !self.pass(call, schedule.layouts(), ports, buffers)? {
                     break;
                 }
                 moved = true;
@@ -243,6 +277,7 @@ impl Machine {
     fn pass<L: Links + ?Sized>(
         &mut self,
         call: &Call,
+        layouts: &Layouts,
         ports: &mut Ports<'_, L>,
         buffers: &mut Buffers<'_>,
     ) -> Result<bool, Box<Failure>> {
@@ -258,7 +293,7 @@ impl Machine {
             types: call.types,
             arithmetic: Arithmetic { dtype: call.types.arithmetic(), function: call.function, rounding },
         };
-        let mut worker = Worker { ports, memory, state: &mut self.state, call };
+        let mut worker = Worker { ports, memory, state: &mut self.state, call, layouts };
         let mut moved = false;
         for (index, step) in self.round.steps.iter().enumerate().skip(self.first) {
             if step.after == After::Fence && index != self.first {
@@ -292,6 +327,9 @@ impl Machine {
 
     #[inline]
     fn release(&mut self, group: &Group, endpoint: &mut Endpoint) {
+        if let Some(posting) = self.state.posting.take() {
+            endpoint.end_receive(posting);
+        }
         while let Some(rank) = self.state.offered.pop() {
             endpoint.close_window(
                 group.roster.seats()[rank].node,
@@ -307,6 +345,15 @@ impl Machine {
 }
 
 impl State {
+    /// The numbers of the call's messages to and from `rank`.
+    #[inline]
+    fn sequence<'a>(&'a mut self, group: &'a mut Group, rank: Rank) -> &'a mut Sequence {
+        match self.channel {
+            Channel::Matched => &mut self.sequence,
+            channel => &mut group.sequences[rank][channel as usize],
+        }
+    }
+
     /// Pushes out what was sent, so that no peer waits while this rank computes or polls.
     #[inline]
     fn flush<L: Links + ?Sized>(&mut self, ports: &mut Ports<'_, L>) -> Result<(), Box<Failure>> {
@@ -352,6 +399,16 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             Action::Combine { left, right, into } => self.memory.combine(left, right, into, len),
         }
         Ok(Progress::Done)
+    }
+
+    /// Where blocks differ in length, makes the stamp name the one that crosses between this rank
+    /// and `rank`. `side` is 0 for what is sent, and 1 for what is received.
+    #[inline]
+    fn restamp(&mut self, rank: Rank, side: usize) {
+        if self.call.op.is_varied() {
+            let count = self.layouts[side].as_ref().map_or(self.call.count, |layout| layout.block(rank).1);
+            self.state.stamp.count = (count as u64).into();
+        }
     }
 
     /// The tag of the call's messages (H3).

@@ -3,10 +3,11 @@
 use super::{Cursor, Progress, State, Worker};
 use crate::Rank;
 use crate::failure::Cause;
-use crate::group::Group;
+use crate::group::{Channel, Group};
 use crate::header::{Header, Kind, Stamp};
 use crate::links::{Hint, Links, Taken, Window};
 use crate::machine::Ports;
+use crate::roster::TUNED_SEGMENT;
 use crate::schedule::Place;
 
 impl<L: Links + ?Sized> Worker<'_, '_, L> {
@@ -20,6 +21,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         stream: Option<u8>,
         cursor: &mut Cursor,
     ) -> Result<Progress, Cause> {
+        self.restamp(to, 0);
         let tag = stream.map_or(self.tag(), u32::from);
         let mut header = Header { tag, stream, ..address(self.ports.group, self.state, to) };
         let (wire, dtype) = (self.memory.types.wire, self.memory.dtype(from));
@@ -33,11 +35,14 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             }
             payload = &staging;
         }
-        let segment = self.ports.group.roster.segment(self.ports.group.rank, to, payload.len());
+        let segment = match self.state.channel {
+            Channel::Firmware => self.ports.group.roster.segment(self.ports.group.rank, to, payload.len()),
+            _ => TUNED_SEGMENT,
+        };
         let mut moved = false;
         let progress = loop {
             let message = &payload[cursor.bytes..payload.len().min(cursor.bytes + segment)];
-            let sequence = self.ports.group.sequences[to][self.state.channel].outbound;
+            let sequence = self.state.sequence(self.ports.group, to).outbound;
             // Stream messages count up within a transfer, but use up no number (H5).
             header.seqn =
                 sequence.wrapping_add(if stream.is_some() { (cursor.bytes / segment) as u32 } else { 0 });
@@ -47,7 +52,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
                 taken => break Progress::unless_done(moved || taken == Taken::Part),
             }
             if stream.is_none() {
-                self.ports.group.sequences[to][self.state.channel].outbound = sequence.wrapping_add(1);
+                self.state.sequence(self.ports.group, to).outbound = sequence.wrapping_add(1);
             }
             cursor.bytes += message.len();
             if cursor.bytes == payload.len() {
@@ -97,7 +102,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             kind: Kind::Write,
             count: payload.len() as u32,
             tag: self.tag(),
-            seqn: self.ports.group.sequences[to][self.state.channel].outbound,
+            seqn: self.state.sequence(self.ports.group, to).outbound,
             host,
             address: window.wrapping_add((offset * self.memory.types.wire.width()) as u64),
             ..address(self.ports.group, self.state, to)

@@ -16,6 +16,7 @@ pub(super) fn of(call: &Call, context: u64, serial: u32) -> Stamp {
     let mut stamp = Stamp {
         context: context.into(),
         count: (call.count as u64).into(),
+        serial: serial.into(),
         op: Op::Send as u8,
         wire: call.types.wire as u8,
         ..Stamp::default()
@@ -28,7 +29,7 @@ pub(super) fn of(call: &Call, context: u64, serial: u32) -> Stamp {
         stamp.function = if call.op.reduces() { call.function as u8 } else { 0 };
     }
     if call.op.is_collective() {
-        (stamp.op, stamp.serial) = (call.op as u8, serial.into());
+        stamp.op = call.op as u8;
     }
     stamp
 }

@@ -14,6 +14,8 @@ pub use tuned::{Method, TunedAlgorithm};
 
 use crate::Rank;
 use crate::call::{Call, Op};
+use crate::group::Channel;
+use crate::layout::Layouts;
 use crate::roster::Roster;
 use crate::settings::Family;
 
@@ -29,16 +31,21 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    /// The algorithm for `call`, which must be valid on `roster`.
+    /// The algorithm for `call` as `rank` makes it. The call must be valid on `roster`.
     #[inline]
-    pub fn choose(roster: &Roster, call: &Call) -> Self {
-        let alone = if call.op.is_collective() { roster.size() == 1 } else { !call.op.is_point_to_point() };
-        if alone || (call.count == 0 && call.op != Op::Barrier) {
-            Self::Local
-        } else if roster.family() == Family::Tuned {
-            Self::Tuned(TunedAlgorithm::choose(roster, call))
-        } else {
-            Self::Firmware(FirmwareAlgorithm::choose(roster, call))
+    pub fn choose(roster: &Roster, rank: Rank, call: &Call) -> Self {
+        let pair = call.op.is_point_to_point();
+        let empty = call.count == 0 && call.op != Op::Barrier && !call.op.is_varied();
+        match roster.channel(rank, call) {
+            // An empty send is a message here, since a receive can learn something from it.
+            Channel::Matched => Self::Tuned(TunedAlgorithm::choose(roster, call)),
+            _ if empty || (!pair && (roster.size() == 1 || !call.op.is_collective())) => Self::Local,
+            Channel::Firmware if roster.family() == Family::Firmware => match pair && call.peer == rank {
+                // A rank cannot answer its own offer while it sends, so it sends to itself eagerly.
+                true => Self::Firmware(FirmwareAlgorithm::Eager),
+                false => Self::Firmware(FirmwareAlgorithm::choose(roster, call)),
+            },
+            _ => Self::Tuned(TunedAlgorithm::choose(roster, call)),
         }
     }
 }
@@ -58,12 +65,17 @@ pub trait Schedule {
     /// The call.
     fn call(&self) -> &Call;
 
+    /// See [`Plan::layouts`].
+    fn layouts(&self) -> &Layouts {
+        &[None, None]
+    }
+
     /// Replaces the steps of `round` with those of round `index`, which may be none. False past the end.
     fn fill(&self, roster: &Roster, index: usize, round: &mut Round) -> bool;
 }
 
 /// One rank's part in a call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Plan {
     /// The call, which must be valid on the roster.
     pub call: Call,
@@ -71,19 +83,15 @@ pub struct Plan {
     pub rank: Rank,
     /// How the call is carried out.
     pub algorithm: Algorithm,
+    /// Where the blocks of a varied call are, on the sides where this rank has one for each rank.
+    pub layouts: Layouts,
 }
 
 impl Plan {
     /// The part of `rank` in `call`, by the algorithm that suits it.
     #[inline(always)]
     pub fn new(roster: &Roster, rank: Rank, call: Call) -> Self {
-        let to_self = call.op.is_point_to_point() && call.peer == rank;
-        // A rank cannot answer its own offer while it sends, so it sends to itself eagerly.
-        let algorithm = match Algorithm::choose(roster, &call) {
-            Algorithm::Firmware(_) if to_self => Algorithm::Firmware(FirmwareAlgorithm::Eager),
-            algorithm => algorithm,
-        };
-        Self { call, rank, algorithm }
+        Self { call, rank, algorithm: Algorithm::choose(roster, rank, &call), layouts: [None, None] }
     }
 }
 
@@ -94,11 +102,17 @@ impl Schedule for Plan {
     }
 
     #[inline]
+    fn layouts(&self) -> &Layouts {
+        &self.layouts
+    }
+
+    #[inline]
     fn fill(&self, roster: &Roster, index: usize, round: &mut Round) -> bool {
         round.steps.clear();
         round.next_after = After::Nothing;
-        round.signals = self.call.op == Op::Barrier;
-        let role = Role::new(roster, self.rank, &self.call);
+        round.signals =
+            self.call.op == Op::Barrier || (self.call.count == 0 && self.call.op.is_point_to_point());
+        let role = Role::new(roster, self);
         match self.algorithm {
             Algorithm::Local if index > 0 => false,
             Algorithm::Local => {
@@ -109,8 +123,8 @@ impl Schedule for Plan {
                         role.output,
                         role.count,
                     ),
-                    Op::Bcast | Op::Nop => After::Nothing,
-                    _ => round.copy(role.input, role.output, role.count),
+                    Op::Bcast | Op::Nop | Op::Exscan => After::Nothing,
+                    _ => round.copy(role.block(0, 0).0, role.block(1, 0).0, role.count),
                 };
                 true
             }
@@ -125,6 +139,7 @@ impl Schedule for Plan {
 struct Role<'a> {
     roster: &'a Roster,
     call: &'a Call,
+    layouts: &'a Layouts,
     rank: Rank,
     size: usize,
     root: Rank,
@@ -135,26 +150,36 @@ struct Role<'a> {
 
 impl<'a> Role<'a> {
     #[inline]
-    fn new(roster: &'a Roster, rank: Rank, call: &'a Call) -> Self {
-        let size = roster.size();
+    fn new(roster: &'a Roster, plan: &'a Plan) -> Self {
+        let (Plan { call, layouts, .. }, rank, size) = (plan, plan.rank, roster.size());
         let mut input = Place { buffer: Buffer::Input, at: 0 };
         let mut output = Place { buffer: Buffer::Output, at: 0 };
         if call.in_place {
             input = output;
-            match call.blocks(rank, size) {
-                (1, 2..) => input.at = rank * call.count,
-                (2.., 1) => output.at = rank * call.count,
+            match (call.blocks(rank, size), layouts) {
+                (_, [None, Some(layout)]) => input.at = layout.block(rank).0,
+                (_, [Some(layout), None]) => output.at = layout.block(rank).0,
+                ((1, 2..), _) => input.at = rank * call.count,
+                ((2.., 1), _) => output.at = rank * call.count,
                 _ => {}
             }
         }
         let root = if call.op.is_rooted() { call.root } else { 0 };
         let count = if call.op == Op::Barrier { 0 } else { call.count };
-        Self { roster, call, rank, size, root, count, input, output }
+        Self { roster, call, layouts, rank, size, root, count, input, output }
     }
 
     #[inline]
     fn is_root(&self) -> bool {
         self.rank == self.root
+    }
+
+    /// The place and length of the block for `rank` in the input, which is `side` 0, or the output.
+    #[inline]
+    fn block(&self, side: usize, rank: Rank) -> (Place, usize) {
+        let (at, len) =
+            self.layouts[side].as_ref().map_or((rank * self.count, self.count), |layout| layout.block(rank));
+        ([self.input, self.output][side].skip(at), len)
     }
 
     /// This rank's distance after the root.

@@ -63,6 +63,12 @@ impl Landing {
     pub const fn reduce(local: Place, into: Place) -> Self {
         Self { into, local: Some(local), received_first: false }
     }
+
+    /// `into = received ∘ local`.
+    #[inline]
+    pub const fn reduce_after(local: Place, into: Place) -> Self {
+        Self { into, local: Some(local), received_first: true }
+    }
 }
 
 /// What a step does with its `len` elements.

@@ -3,9 +3,11 @@
 //! One label stands for each grain. The schedule still sees the real call and roster, so its
 //! thresholds and pieces are those of the real element type.
 
+use super::labels::lengths;
 use super::{MAX_LABELS, MAX_MOVED_LABELS, MAX_STEPS, Unfit, within};
 use crate::call::{Call, Types};
 use crate::element::DType;
+use crate::layout::Layouts;
 use crate::roster::Roster;
 use crate::schedule::{Action, Landing, Round, Schedule, Step};
 
@@ -31,7 +33,10 @@ impl Survey {
                     measures(step, |elements| grain = common_divisor(*elements, grain));
                 }
             }
-            let (input, output) = schedule.call().lengths(rank, roster.size());
+            let (input, output) = lengths(schedule, rank, roster.size());
+            if schedule.call().op.is_varied() {
+                grain = 1;
+            }
             held += input + output + round.scratch;
         }
         let grain = grain.max(1);
@@ -60,6 +65,11 @@ impl<'a, S: Schedule> Coarse<'a, S> {
 impl<S: Schedule> Schedule for Coarse<'_, S> {
     fn call(&self) -> &Call {
         &self.call
+    }
+
+    /// A varied call has a grain of one element.
+    fn layouts(&self) -> &Layouts {
+        self.schedule.layouts()
     }
 
     fn fill(&self, _: &Roster, index: usize, round: &mut Round) -> bool {

@@ -8,6 +8,9 @@ use super::flaw::{Flaw, LISTED};
 use crate::Rank;
 use crate::arithmetic::Operands;
 use crate::call::{Call, Op};
+use crate::element::Function;
+use crate::layout::Layout;
+use crate::schedule::Schedule;
 
 /// Bytes in a label.
 pub(super) const LABEL: usize = 8;
@@ -68,8 +71,8 @@ impl Labels {
     }
 
     /// The input, operand and output with which `rank` starts `call`.
-    pub fn buffers(&self, rank: Rank, call: &Call) -> [Vec<u8>; 3] {
-        let (input, output) = call.lengths(rank, self.size);
+    pub fn buffers(&self, rank: Rank, part: &impl Schedule) -> [Vec<u8>; 3] {
+        let (call, (input, output)) = (part.call(), lengths(part, rank, self.size));
         let fill = |len: usize, label: &dyn Fn(usize) -> Label| {
             (0..len).map(|at| label(at).bytes()).collect::<Vec<_>>().into_flattened()
         };
@@ -151,6 +154,7 @@ pub(super) struct Verifier {
 }
 
 /// What one grain of an output must hold.
+#[derive(Clone, Copy)]
 enum Expected {
     Exactly(Label),
     /// The grain at this index of every contributor, each once.
@@ -160,23 +164,70 @@ enum Expected {
 impl Verifier {
     /// Checks the `output` with which `rank` ended `call`.
     pub fn check(&mut self, rank: Rank, call: &Call, output: &[u8]) -> Result<(), Flaw> {
-        let contributors =
-            if call.op == Op::Combine { vec![rank, self.size] } else { (0..self.size).collect() };
+        let size = self.size;
+        self.compare(rank, call, output, |at| expected(call, rank, size, at))
+    }
+
+    /// The same for a varied call, given every rank's part in it.
+    pub fn check_varied(&mut self, rank: Rank, parts: &[&impl Schedule], output: &[u8]) -> Result<(), Flaw> {
+        let (call, size) = (parts[rank].call(), self.size);
+        let mut wanted: Vec<_> =
+            (0..output.len() / LABEL).map(|at| Expected::Exactly(initial(call, rank, size, at))).collect();
+        let sources = match call.op.even() {
+            Op::Scatter => call.root..call.root + 1,
+            Op::Gather if rank != call.root => 0..0,
+            Op::ReduceScatter => rank..rank + 1,
+            _ => 0..size,
+        };
+        for from in sources {
+            let ((source, _), (start, len)) =
+                (span(parts[from], from, size, 0, rank), span(parts[rank], rank, size, 1, from));
+            for (offset, wanted) in wanted[start..start + len].iter_mut().enumerate() {
+                let at = source + offset;
+                *wanted = if call.op.reduces() {
+                    Expected::Reduced(at)
+                } else {
+                    Expected::Exactly(Label::input(from, at))
+                };
+            }
+        }
+        self.compare(rank, call, output, |at| wanted[at])
+    }
+
+    fn compare(
+        &mut self,
+        rank: Rank,
+        call: &Call,
+        output: &[u8],
+        expected: impl Fn(usize) -> Expected,
+    ) -> Result<(), Flaw> {
+        let contributors: Vec<Rank> = match call.op {
+            Op::Combine => vec![rank, self.size],
+            Op::Scan => (0..=rank).collect(),
+            Op::Exscan => (0..rank).collect(),
+            _ => (0..self.size).collect(),
+        };
+        let ordered = call.function == Function::Ordered;
+        if matches!(call.op, Op::Scan | Op::Exscan) {
+            // What was whole for one rank is not for the next.
+            self.whole.clear();
+        }
         let mut last_tree = BLANK;
         for (at, label) in output.as_chunks().0.iter().map(|&bytes| Label::read(bytes)).enumerate() {
-            let expected = match expected(call, rank, self.size, at) {
+            let expected = match expected(at) {
                 Expected::Exactly(expected) if expected == label => continue,
                 Expected::Exactly(expected) => self.describe(expected),
                 Expected::Reduced(index) => {
                     let placed = label.index as usize == index && label.tree >= FIRST_LEAF;
                     if placed && label.tree == last_tree {
                         continue;
-                    } else if placed && self.is_whole(label.tree, &contributors) {
+                    } else if placed && self.is_whole(label.tree, &contributors, ordered) {
                         last_tree = label.tree;
                         (rank, at, self.whole[&last_tree]).hash(&mut self.order);
                         continue;
                     }
-                    format!("element {} of every input, each once", index * self.grain)
+                    let order = if ordered { " and in rank order" } else { "" };
+                    format!("element {} of every input, each once{order}", index * self.grain)
                 }
             };
             return Err(Flaw::Wrong {
@@ -201,11 +252,13 @@ impl Verifier {
         self.order.finish()
     }
 
-    fn is_whole(&mut self, tree: u32, contributors: &[Rank]) -> bool {
+    fn is_whole(&mut self, tree: u32, contributors: &[Rank], ordered: bool) -> bool {
         if !self.whole.contains_key(&tree) {
             let shape = self.forest.shape(tree);
             let mut leaves: Vec<Rank> = shape.iter().flatten().copied().collect();
-            leaves.sort_unstable();
+            if !ordered {
+                leaves.sort_unstable();
+            }
             if leaves != contributors || shape.len() != 2 * leaves.len() - 1 {
                 return false;
             }
@@ -227,10 +280,37 @@ impl Verifier {
     }
 }
 
+/// Elements in the input and the output of `rank`.
+pub(super) fn lengths(part: &impl Schedule, rank: Rank, size: usize) -> (usize, usize) {
+    let (call, [input, output]) =
+        (part.call(), part.layouts().each_ref().map(|layout| layout.as_ref().map(Layout::extent)));
+    let even = call.lengths(rank, size);
+    if call.in_place {
+        (0, input.max(output).unwrap_or(even.1))
+    } else {
+        (input.unwrap_or(even.0), output.unwrap_or(even.1))
+    }
+}
+
+/// The start and length of what `rank` has for `other` in its input, which is `side` 0, or from it
+/// in its output. In place, a side of one block is the rank's own block of the other side.
+fn span(part: &impl Schedule, rank: Rank, size: usize, side: usize, other: Rank) -> (usize, usize) {
+    let (call, (reads, writes)) = (part.call(), part.call().blocks(rank, size.max(2)));
+    let block = |side: usize, of| {
+        part.layouts()[side].as_ref().map_or((of * call.count, call.count), |layout| layout.block(of))
+    };
+    match [reads > 1, writes > 1] {
+        per_rank if per_rank[side] => block(side, other),
+        per_rank if per_rank[1 - side] && call.in_place => block(1 - side, rank),
+        _ => (0, call.count),
+    }
+}
+
 /// What grain `at` of the output holds before the call.
 fn initial(call: &Call, rank: Rank, size: usize, at: usize) -> Label {
     let (reads, writes) = call.blocks(rank, size);
     match within_part(call, rank, (reads, writes), at) {
+        _ if call.in_place && call.op.is_varied() => Label::input(rank, at),
         Some(at) if call.in_place => Label::input(rank, at),
         _ => Label::BLANK,
     }
@@ -244,7 +324,7 @@ fn expected(call: &Call, rank: Rank, size: usize, at: usize) -> Expected {
     };
     let (block, offset, own) = (at / call.count, at % call.count, rank * call.count);
     Expected::Exactly(match call.op {
-        Op::Combine | Op::Reduce | Op::Allreduce => return Expected::Reduced(at),
+        Op::Combine | Op::Reduce | Op::Allreduce | Op::Scan | Op::Exscan => return Expected::Reduced(at),
         Op::ReduceScatter => return Expected::Reduced(own + at),
         Op::Recv => Label::input(call.peer, at),
         Op::Bcast => Label::input(call.root, at),

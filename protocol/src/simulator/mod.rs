@@ -138,7 +138,7 @@ impl<'a, S: Schedule> Simulation<'a, S> {
             parts.iter().map(move |schedule| (rank, Coarse::new(roster, schedule, grain)))
         });
         let mut memory: Vec<_> =
-            parts.clone().map(|(rank, schedule)| labels.buffers(rank, schedule.call())).collect();
+            parts.clone().map(|(rank, schedule)| labels.buffers(rank, &schedule)).collect();
         let jobs = parts.clone().zip(&mut memory).map(|((rank, schedule), [input, operand, output])| Job {
             rank,
             schedule,
@@ -155,6 +155,9 @@ impl<'a, S: Schedule> Simulation<'a, S> {
                 let mut arrived = vec![0; call.count * LABEL];
                 world.streams(call.peer).read(call.stream_id, &mut arrived);
                 verifier.check(call.peer, &Call { op: Op::Recv, peer: rank, ..*call }, &arrived)
+            } else if call.op.is_varied() {
+                let all: Vec<_> = self.parts.iter().map(|parts| &parts[0]).collect();
+                verifier.check_varied(rank, &all, output)
             } else {
                 verifier.check(rank, call, output)
             };

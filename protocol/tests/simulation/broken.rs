@@ -40,7 +40,8 @@ fn reject(call: Call, method: Method, change: impl Fn(Rank, &mut Vec<Step>)) -> 
     let roster = Setup::cpus(4, Family::Tuned).roster();
     let algorithm = Algorithm::Tuned(TunedAlgorithm { method, chunk: 8 });
     let prove = |change: &dyn Fn(Rank, &mut Vec<Step>)| {
-        let plan = |rank, call| Broken { plan: Plan { call, rank, algorithm }, change };
+        let plan =
+            |rank, call| Broken { plan: Plan { call, rank, algorithm, layouts: [None, None] }, change };
         Simulation::with(&roster, 0, call, plan).unwrap().prove(0, 1..40)
     };
     prove(&|_, _| {}).unwrap();

@@ -111,7 +111,7 @@ fn any_case(op: Op, setup: &Setup, rng: &mut Rng) -> Case {
         pick(rng, &[Method::Direct, Method::Exchange, tree, Method::Doubling, Method::Ring, Method::Star]);
     let forced = method.serves(op)
         && !(method == Method::Star && call.types.compressed())
-        && matches!(Algorithm::choose(&setup.roster(), &call), Algorithm::Tuned(_));
+        && matches!(Algorithm::choose(&setup.roster(), 0, &call), Algorithm::Tuned(_));
     let algorithm = forced.then_some(Algorithm::Tuned(TunedAlgorithm { method, chunk }));
     (Reference::new(call, size, firmware.f16_rounding, false, rng), algorithm)
 }

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use accl_protocol::call::{Call, Op};
-use accl_protocol::element::DType;
+use accl_protocol::element::{DType, Function};
+use accl_protocol::layout::Layout;
 use accl_protocol::schedule::{Algorithm, FirmwareAlgorithm, Method, Plan, TunedAlgorithm};
 use accl_protocol::settings::{Family, Tuning};
 use accl_protocol::simulator::{MAX_RANKS, Simulation, Unfit};
@@ -78,12 +79,17 @@ fn rendezvous_firmware_schedules() {
 fn prove_method(seed: u64, method: impl Fn(usize, &mut Rng) -> Method) {
     let rng = &mut Rng::with_seed(seed);
     for (size, in_place) in cases() {
-        for op in COLLECTIVES {
+        for op in COLLECTIVES.into_iter().chain([Op::Scan, Op::Exscan]) {
             let (method, chunk) = (method(size, rng), pick(rng, &[1, 2, 3, 7, 20, 1000]));
             let stripe = if op == Op::Allreduce && method != Method::Exchange { size } else { 1 };
             let count = rng.usize(1..=(4 * chunk * stripe).min(200));
             let mut call = any_call(op, count, size, rng);
             call.in_place = in_place;
+            if matches!(op, Op::Scan | Op::Exscan)
+                || (matches!(method, Method::Direct | Method::Exchange) && rng.bool())
+            {
+                call.function = Function::Ordered;
+            }
             if method.serves(op) {
                 let algorithm = Algorithm::Tuned(TunedAlgorithm { method, chunk });
                 prove(&Setup::any_placement(size, rng), call, Some(algorithm), rng);
@@ -138,6 +144,78 @@ fn what_the_table_picks() {
     }
 }
 
+/// Whatever the table picks for a function that does not commute keeps rank order, in both families.
+#[test]
+fn ordered_reductions() {
+    let rng = &mut Rng::with_seed(11);
+    for (size, in_place) in cases() {
+        for op in [Op::Reduce, Op::Allreduce, Op::ReduceScatter, Op::Scan, Op::Exscan] {
+            let mut call = any_call(op, rng.usize(1..8) << rng.u8(..16), size, rng);
+            (call.in_place, call.function) = (in_place, Function::Ordered);
+            let setup = if rng.u8(..4) == 0 {
+                Setup::cpus(size, Family::Firmware)
+            } else {
+                Setup::any_placement(size, rng)
+            };
+            prove(&setup, call, None, rng);
+        }
+    }
+}
+
+/// Blocks of any lengths, some empty, in any order and with gaps between them.
+#[test]
+fn varied_calls() {
+    let rng = &mut Rng::with_seed(12);
+    for (size, in_place) in cases() {
+        for op in [Op::Scatterv, Op::Gatherv, Op::Allgatherv, Op::ReduceScatterv, Op::Alltoallv] {
+            let (mut call, roster) = (any_call(op, 0, size, rng), Setup::any_placement(size, rng).roster());
+            (call.in_place, call.function) = (in_place, pick(rng, &[Function::Sum, Function::Ordered]));
+            let (lengths, chunk) = (
+                Vec::from_iter((0..size * size).map(|_| rng.usize(..12).saturating_sub(2))),
+                rng.usize(1..12),
+            );
+            let count = |from: usize, to: usize| match op {
+                Op::Gatherv | Op::Allgatherv => lengths[from],
+                Op::Alltoallv if in_place => lengths[from.min(to) * size + from.max(to)],
+                Op::Alltoallv => lengths[from * size + to],
+                _ => lengths[to],
+            };
+            let seed = rng.u64(1..1 << 32);
+            let plan = |rank: usize, mut call: Call| {
+                // Ranks that reduce must agree on where a block is, for their labels to meet.
+                let rng = &mut Rng::with_seed(if op.reduces() { seed } else { seed + rank as u64 });
+                let (reads, writes) = call.blocks(rank, 2);
+                let input = (reads > 1).then(|| scattered(size, |to| count(rank, to), rng));
+                let output = (writes > 1).then(|| {
+                    input
+                        .clone()
+                        .filter(|_| in_place)
+                        .unwrap_or_else(|| scattered(size, |from| count(from, rank), rng))
+                });
+                call.count = count(rank, rank);
+                let mut plan = Plan { layouts: [input, output], ..Plan::new(&roster, rank, call) };
+                if let Algorithm::Tuned(algorithm) = &mut plan.algorithm {
+                    algorithm.chunk = chunk;
+                }
+                plan
+            };
+            if let Err(finding) = Simulation::with(&roster, 0, call, plan).unwrap().prove(seed, [seed + 1]) {
+                panic!("{finding}\n{call:?} on {size} ranks, in chunks of {chunk}: {lengths:?}");
+            }
+        }
+    }
+}
+
+fn scattered(size: usize, count: impl Fn(usize) -> usize, rng: &mut Rng) -> Layout {
+    let (mut order, mut blocks, mut end) = (Vec::from_iter(0..size), vec![(0, 0); size], 0);
+    rng.shuffle(&mut order);
+    for rank in order {
+        blocks[rank] = (end + rng.usize(..3), count(rank));
+        end = blocks[rank].0 + blocks[rank].1;
+    }
+    Layout::placed(blocks)
+}
+
 /// C1, C2, C12, with sends to self and counts of zero.
 #[test]
 fn calls_that_are_no_collectives() {
@@ -167,7 +245,7 @@ fn calls_past_a_limit_are_refused() {
         _ => "nothing",
     };
     assert_eq!(limit(MAX_RANKS + 1, Family::Tuned, call(Op::Barrier, 0, 0)), "ranks");
-    assert_eq!(limit(2, Family::Tuned, call(Op::Bcast, usize::MAX, 0)), "elements in a block");
+    assert_eq!(limit(2, Family::Tuned, call(Op::Bcast, 1 << 40, 0)), "elements in a block");
     let odd = Call::new(Op::Allreduce, (1 << 26) + 1, DType::F16);
     assert_eq!(limit(2, Family::Tuned, odd), "separate runs of elements in its buffers");
     assert_eq!(limit(2, Family::Tuned, call(Op::Allreduce, 1 << 31, 0)), "nothing");

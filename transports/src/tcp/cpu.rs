@@ -69,6 +69,11 @@ impl CpuLink {
         Ok(self.batch.is_empty())
     }
 
+    /// Stops watching for room, which a call that has failed was waiting for.
+    pub fn give_up(&mut self) {
+        self.full = false;
+    }
+
     pub fn watch(&self, reading: bool, watch: &mut Watch) {
         if reading {
             self.reader.watch(watch);

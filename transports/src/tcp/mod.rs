@@ -82,6 +82,12 @@ impl Links for Tcp {
         }
     }
 
+    fn recall(&mut self, to: Node) {
+        if let Some(Link::Cpu(link)) = self.links.get_mut(to) {
+            link.give_up();
+        }
+    }
+
     fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
         match self.links.get_mut(from) {
             Some(Link::Cpu(link)) => link.reader.header(),

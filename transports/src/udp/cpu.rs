@@ -129,6 +129,11 @@ impl CpuLink {
         }
     }
 
+    /// Stops watching for room, which a call that has failed was waiting for.
+    pub fn give_up(&mut self) {
+        self.held_by = None;
+    }
+
     pub fn watch(&mut self, reading: bool, watch: &mut Watch) {
         if self.inbox.ending().is_none() && (reading || self.held_by == Some(Obstacle::Credit)) {
             watch.at_most(self.probe());

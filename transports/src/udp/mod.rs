@@ -116,6 +116,14 @@ impl Links for Udp {
         self.sender(to)?.flush()
     }
 
+    fn recall(&mut self, to: Node) {
+        match (self.links.get_mut(to), &mut self.fpgas) {
+            (Some(Link::Cpu(link)), _) => link.give_up(),
+            (Some(Link::Fpga(index)), Some(fpgas)) => fpgas.links[*index].sender.give_up(),
+            _ => {}
+        }
+    }
+
     fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
         self.filled(from)?.header()
     }

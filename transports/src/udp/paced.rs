@@ -48,6 +48,11 @@ impl Paced {
         }
     }
 
+    /// Stops watching for room, which a call that has failed was waiting for.
+    pub fn give_up(&mut self) {
+        self.held_by = None;
+    }
+
     pub fn watch(&self, watch: &mut Watch) {
         match self.held_by {
             Some(Obstacle::Pace) => watch.at_most(self.due.saturating_duration_since(Instant::now())),

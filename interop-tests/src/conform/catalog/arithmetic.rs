@@ -13,8 +13,8 @@ const SINGLES: [&str; 2] = ["c", "f"];
 
 pub(super) fn add(cases: &mut Vec<Case>) {
     for (rule, op) in COLLECTIVES.into_iter().chain([("C10", Op::Alltoall)]) {
-        let functions = if op.reduces() { Function::VARIANTS } else { &[Function::Sum] };
-        for (&function, &dtype) in functions.iter().flat_map(|f| DType::VARIANTS.iter().map(move |t| (f, t)))
+        let functions = if op.reduces() { Function::FIRMWARE } else { &[Function::Sum] };
+        for (&function, &dtype) in functions.iter().flat_map(|f| DType::FIRMWARE.iter().map(move |t| (f, t)))
         {
             let (rule, name) =
                 if op.reduces() { ("A1", format!("{op}-{function}")) } else { (rule, op.to_string()) };
@@ -79,9 +79,9 @@ fn operand_order(cases: &mut Vec<Case>) {
 fn local(cases: &mut Vec<Case>, seats: &str) {
     let mut add = |name: String, act: Act| cases.push(Case::new(name, seats, [act.by(0)]));
     let (copy, combine) = (Act::all(Op::Copy, 37), Act::all(Op::Combine, 37));
-    for &dtype in DType::VARIANTS {
+    for &dtype in DType::FIRMWARE {
         add(format!("C12/copy-{dtype}"), copy.of(dtype));
-        for &function in Function::VARIANTS {
+        for &function in Function::FIRMWARE {
             add(format!("C12/combine-{function}-{dtype}"), combine.of(dtype).function(function));
         }
     }

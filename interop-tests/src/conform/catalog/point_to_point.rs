@@ -12,7 +12,7 @@ use crate::host::Memory::Stream;
 pub(super) fn add(cases: &mut Vec<Case>) {
     for seats in PAIRS {
         let pair = |name: String, count: Count| Case::new(name, seats, Act::pair(0, 1, count));
-        for &dtype in DType::VARIANTS {
+        for &dtype in DType::FIRMWARE {
             for (mode, count) in [("eager", 7.into()), ("rendezvous", Count::EagerLimit(7))] {
                 let acts = Act::pair(0, 1, count).map(|act| act.of(dtype).tag(5));
                 cases.push(Case::new(format!("C1/send-{mode}-{dtype}"), seats, acts));

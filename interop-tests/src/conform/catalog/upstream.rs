@@ -67,7 +67,7 @@ fn one_rank(cases: &mut Vec<Case>, seats: &str) {
         .extend(copies.map(|(test, [from, to])| case("C12", test, "", seats, [copy.input(from).output(to)])));
     cases.push(case("C12", "test_copy_stream", "", seats, [copy.output(Stream), copy.input(Stream)]));
     cases.push(case("C12", "test_perf_counter", "", seats, [Act::all(Op::Nop, 0).by(0)]));
-    for &function in Function::VARIANTS {
+    for &function in Function::FIRMWARE {
         let combine = Act::all(Op::Combine, COUNT).by(0).function(function);
         cases.push(case("C12", "test_combine", &format!("-{function}"), seats, [combine]));
     }
@@ -115,7 +115,7 @@ fn send_and_recv(cases: &mut Vec<Case>, seats: &str) {
 fn collectives(cases: &mut Vec<Case>, seats: &str) {
     for ((rule, op), [plain, compressed]) in COLLECTIVES.into_iter().zip(TESTS) {
         for (root, suffix) in roots(op, 2) {
-            for &function in if op.reduces() { Function::VARIANTS } else { &[Function::Sum] } {
+            for &function in if op.reduces() { Function::FIRMWARE } else { &[Function::Sum] } {
                 let suffix = if op.reduces() { format!("-{function}{suffix}") } else { suffix.clone() };
                 let act = Act::all(op, COUNT).root(root).function(function);
                 cases.push(case(rule, plain, &suffix, seats, [act]));

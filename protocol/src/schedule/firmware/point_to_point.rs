@@ -13,7 +13,7 @@ pub(in crate::schedule) fn eager(role: &Role<'_>, piece: usize, index: usize, ro
         Op::StreamPut => round.push(Action::Put { to: peer, from }, len),
         _ => round.lend(peer, from, len),
     };
-    len > 0
+    len > 0 || index == 0
 }
 
 pub(super) fn rendezvous(role: &Role<'_>, round: &mut Round) {

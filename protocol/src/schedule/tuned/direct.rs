@@ -1,55 +1,62 @@
 //! Each element goes straight to the rank that needs it. A round sends one chunk to each peer and
 //! receives one from each.
 
-use super::{lag, onwards, stage};
+use super::{lag, onwards, reduce_in_order, stage};
 use crate::call::Op;
-use crate::schedule::{After, Landing, Place, Role, Round, slice};
+use crate::element::Function;
+use crate::layout::Layout;
+use crate::schedule::{Action, After, Landing, Place, Role, Round, slice};
 
 #[inline]
 pub(super) fn fill(role: &Role<'_>, chunk: usize, index: usize, round: &mut Round) -> bool {
-    let Role { rank, root, count, input, output, .. } = *role;
-    let op = role.call.op;
+    let Role { rank, root, input, output, .. } = *role;
+    let op = role.call.op.even();
     if op == Op::Allreduce {
         return allreduce(role, chunk, index, round);
     }
-    let (sending, receiving) = (stage(role, chunk, index, 0), stage(role, chunk, index, lag(role, chunk)));
-    if let Some((start, len)) = sending {
-        let (input, output) = (input.skip(start), output.skip(start));
-        let to_each =
-            |round: &mut Round| onwards(role).for_each(|to| _ = round.lend(to, input.skip(to * count), len));
+    let longest = role.layouts.iter().flatten().map(Layout::longest).fold(role.count, usize::max);
+    let whole = Role { count: longest, ..*role };
+    let (sending, receiving) =
+        (stage(&whole, chunk, index, 0), stage(&whole, chunk, index, lag(&whole, chunk)));
+    // What the chunk that begins at `start` holds of a block.
+    let part = |(place, len): (Place, usize), start: usize| {
+        (place.skip(start), len.saturating_sub(start).min(chunk))
+    };
+    if let Some((start, _)) = sending {
+        let (own, len) = part((input, role.count), start);
+        if matches!(op, Op::Alltoall | Op::ReduceScatter) || (op == Op::Scatter && role.is_root()) {
+            // In place, what a peer sends overwrites what it was sent, whether or not it has read that.
+            let stable = !(op == Op::Alltoall && role.call.in_place);
+            for to in onwards(role) {
+                let (from, len) = part(role.block(0, to), start);
+                round.push(Action::Send { to, from, stable, shared: false }, len);
+            }
+        }
+        let block = |side| role.block(side, rank).0.skip(start);
         match op {
-            Op::Gather if role.is_root() => _ = round.copy(input, output.skip(rank * count), len),
-            Op::Gather => _ = round.lend(root, input, len),
-            Op::Scatter if role.is_root() => {
-                to_each(round);
-                round.copy(input.skip(rank * count), output, len);
-            }
+            Op::Gather | Op::Reduce if !role.is_root() => _ = round.lend(root, own, len),
+            Op::Gather => _ = round.copy(own, block(1), len),
+            Op::Scatter if role.is_root() => _ = round.copy(block(0), output.skip(start), len),
             Op::Allgather => {
-                round.multicast(onwards(role), input, len, true);
-                round.copy(input, output.skip(rank * count), len);
+                round.multicast(onwards(role), own, len, true);
+                round.copy(own, block(1), len);
             }
-            // What a peer sends overwrites what it was sent, whether or not it has read that.
-            Op::Alltoall if role.call.in_place => {
-                onwards(role).for_each(|to| _ = round.send(to, input.skip(to * count), len));
-            }
-            Op::Alltoall => {
-                to_each(round);
-                round.copy(input.skip(rank * count), output.skip(rank * count), len);
-            }
-            Op::ReduceScatter => to_each(round),
+            Op::Alltoall => _ = round.copy(block(0), block(1), len),
             _ => {}
         }
     }
-    if let Some((start, len)) = receiving {
-        let output = output.skip(start);
+    if let Some((start, _)) = receiving {
+        let (own, len) = part((output, role.count), start);
         match op {
-            Op::ReduceScatter => _ = reduce_all(role, input.skip(rank * count + start), output, len, round),
-            Op::Scatter if !role.is_root() => _ = round.recv(root, Landing::store(output), len),
-            Op::Scatter => {}
+            Op::ReduceScatter => _ = reduce_all(role, role.block(0, rank).0.skip(start), own, len, round),
+            Op::Reduce if role.is_root() => _ = reduce_all(role, input.skip(start), own, len, round),
+            Op::Scatter if !role.is_root() => _ = round.recv(root, Landing::store(own), len),
+            Op::Scatter | Op::Reduce => {}
             Op::Gather if !role.is_root() => {}
-            _ => onwards(role)
-                .rev()
-                .for_each(|from| _ = round.recv(from, Landing::store(output.skip(from * count)), len)),
+            _ => onwards(role).rev().for_each(|from| {
+                let (into, len) = part(role.block(1, from), start);
+                round.recv(from, Landing::store(into), len);
+            }),
         }
     }
     sending.is_some() || receiving.is_some()
@@ -84,9 +91,12 @@ fn allreduce(role: &Role<'_>, chunk: usize, index: usize, round: &mut Round) -> 
     (0..3).any(|lag| stripe(lag).is_some())
 }
 
-/// Reduces this rank's elements with every peer's, in the order that the peers send.
+/// Reduces this rank's elements with every peer's, in the order that the peers send if any will do.
 #[inline]
 fn reduce_all(role: &Role<'_>, input: Place, output: Place, len: usize, round: &mut Round) -> After {
+    if role.call.function == Function::Ordered {
+        return reduce_in_order(role, role.size, input, output, len, round);
+    }
     let (mut last, mut partial) = (After::Nothing, input);
     for from in onwards(role).rev() {
         last = round.after(last).recv(from, Landing::reduce(partial, output), len);

@@ -7,13 +7,14 @@ mod direct;
 mod doubling;
 mod exchange;
 mod ring;
+mod scan;
 mod star;
 mod table;
 mod tree;
 
 use std::fmt;
 
-use super::{Role, Round, firmware, slice};
+use super::{After, Landing, Place, Role, Round, firmware, slice};
 use crate::call::Op;
 
 /// The ways to move a call's data.
@@ -22,14 +23,14 @@ use crate::call::Op;
 pub enum Method {
     /// Each element goes straight to the rank that needs it, or that reduces it for all.
     Direct,
-    /// Allreduce or barrier in one step: every rank sends everything to every other.
+    /// Allreduce, scan or barrier in one step: every rank sends everything to every other.
     Exchange,
     /// Along a tree in which a rank serves up to `radix - 1` others per level; radix 1 is a chain.
     Tree {
         /// The tree's radix.
         radix: usize,
     },
-    /// Allreduce, allgather, reduce_scatter or barrier between partners twice as far apart in each round.
+    /// Allreduce, allgather, reduce_scatter, scan or barrier between partners twice as far apart in each round.
     Doubling,
     /// Allreduce, allgather or reduce_scatter round a ring that visits each host once.
     Ring,
@@ -41,7 +42,10 @@ impl Method {
     /// Whether the method can carry out `op`.
     pub fn serves(self, op: Op) -> bool {
         match self {
-            Self::Direct => !matches!(op, Op::Bcast | Op::Reduce | Op::Barrier),
+            _ if matches!(op, Op::Scan | Op::Exscan) => {
+                matches!(self, Self::Exchange | Self::Doubling | Self::Tree { radix: 1 })
+            }
+            Self::Direct => !matches!(op, Op::Bcast | Op::Barrier),
             Self::Exchange => matches!(op, Op::Allreduce | Op::Barrier),
             Self::Tree { .. } => matches!(op, Op::Bcast | Op::Reduce | Op::Allreduce | Op::Barrier),
             Self::Doubling => matches!(op, Op::Allreduce | Op::Allgather | Op::ReduceScatter | Op::Barrier),
@@ -66,6 +70,9 @@ impl TunedAlgorithm {
         let Self { method, chunk } = self;
         match method {
             _ if role.call.op.is_point_to_point() => firmware::in_pieces(role, chunk, index, round),
+            _ if matches!(role.call.op, Op::Scan | Op::Exscan) => {
+                scan::fill(role, method, chunk, index, round)
+            }
             Method::Direct => direct::fill(role, chunk, index, round),
             Method::Exchange => exchange::fill(role, chunk, index, round),
             Method::Tree { radix } => tree::fill(role, radix, chunk, index, round),
@@ -107,6 +114,39 @@ fn stage(role: &Role<'_>, chunk: usize, index: usize, lag: usize) -> Option<(usi
 #[inline]
 fn lag(role: &Role<'_>, chunk: usize) -> usize {
     usize::from(role.call.in_place || (role.count > chunk && role.roster.in_memory()))
+}
+
+/// Reduces the inputs of the first `ranks` ranks, of which this is one, in rank order.
+#[inline]
+fn reduce_in_order(
+    role: &Role<'_>,
+    ranks: usize,
+    input: Place,
+    output: Place,
+    len: usize,
+    round: &mut Round,
+) -> After {
+    let mut last = match role.rank {
+        0 if ranks == 1 => round.copy(input, output, len),
+        0 => After::Nothing,
+        1 => round.recv(0, Landing::reduce_after(input, output), len),
+        _ => {
+            let lower = if role.call.in_place { Place::scratch(0) } else { output };
+            let mut last = round.recv(0, Landing::store(lower), len);
+            for from in 1..role.rank {
+                last = round.after(last).recv(from, Landing::reduce(lower, lower), len);
+            }
+            round.after(last).combine(lower, input, output, len)
+        }
+    };
+    for from in role.rank + 1..ranks {
+        last = round.after(last).recv(
+            from,
+            Landing::reduce(if from == 1 { input } else { output }, output),
+            len,
+        );
+    }
+    last
 }
 
 /// The other ranks, starting after this one, so that no rank is everyone's first.

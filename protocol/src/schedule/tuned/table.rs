@@ -2,6 +2,7 @@
 
 use super::{Method, TunedAlgorithm};
 use crate::call::{Call, Op};
+use crate::element::Function;
 use crate::roster::Roster;
 
 const K: usize = 1024;
@@ -38,9 +39,18 @@ impl TunedAlgorithm {
         let star = size > 2 && !call.types.compressed();
         // Some ranks share a host, or on one host a core, so that two levels pay.
         let grouped = sites.count() < size;
-        let flat = Tree { radix: size };
+        let (flat, chain) = (Tree { radix: size }, Tree { radix: 1 });
 
         let (method, chunk) = match (call.op, placement) {
+            (Scan | Exscan, Memory) if size == 2 || bytes >= 16 * K * size => (chain, 64 * K),
+            (Scan | Exscan, Memory) if size <= 8 && bytes <= 4 * K => (Exchange, 64 * K),
+            (Scan | Exscan, Network) if size == 2 || bytes >= 64 * K * size => (chain, 256 * K),
+            (Scan | Exscan, Crowded) => (chain, 256 * K),
+            (Scan | Exscan, _) => (Doubling, 64 * K),
+
+            (Allreduce, _) if call.function == Function::Ordered && whole <= 16 * K => (Exchange, 64 * K),
+            (Reduce | Allreduce | ReduceScatter, _) if call.function == Function::Ordered => (Direct, 64 * K),
+
             (Barrier, _) if size == 2 => (Exchange, K),
             (Barrier, Memory) if size <= 8 && !grouped => (Exchange, K),
             (Barrier, Crowded) if !grouped => (flat, K),
@@ -61,7 +71,7 @@ impl TunedAlgorithm {
             (Bcast, Memory) if size == 2 && bytes <= 128 * K => (flat, 32 * K),
             (Bcast | Reduce, Memory) => (flat, 64 * K),
             (Bcast | Reduce, Network) if sites.count() > 2 && bytes >= 128 * K * sites.count() => {
-                (Tree { radix: 1 }, 128 * K)
+                (chain, 128 * K)
             }
             (Bcast, _) if size == 2 => (flat, M),
             (Bcast | Reduce, _) => (Tree { radix: 2 }, 256 * K),

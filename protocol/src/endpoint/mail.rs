@@ -1,0 +1,266 @@
+//! Pairs sends with receives between CPU ranks, as MPI does (X7).
+//!
+//! A send's first message is its *envelope*. A receive is *posted* as a pattern, and gets the earliest
+//! envelope that fits it and that no earlier receive got. Only envelopes are matched here; the data
+//! stays in the link, or is held, until its receive pulls it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::header::{Header, TAG_ANY};
+use crate::{Node, Rank};
+
+/// Up to this many entries are searched one by one, which is quicker than any index.
+const FEW: usize = 8;
+
+/// In a [`Pattern`], any sender.
+pub const ANY_NODE: Node = Node::MAX;
+
+/// Which messages a receive or a probe is after.
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern {
+    /// The communicator and channel.
+    pub context: u64,
+    /// The sender, or [`ANY_NODE`].
+    pub from: Node,
+    /// The tag. [`TAG_ANY`] on either side fits any other.
+    pub tag: u32,
+}
+
+/// What is known of a send from its first message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The sender.
+    pub from: Node,
+    /// Its rank in the communicator.
+    pub source: Rank,
+    /// The send's tag.
+    pub tag: u32,
+    /// The send's elements.
+    pub count: usize,
+    /// The code of their type on the wire.
+    pub wire: u8,
+    /// How many sends to this rank came before it.
+    pub(crate) serial: u32,
+}
+
+/// Names a posted receive. Later ones are greater, and the lowest bit asks to be told of the match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Posting(u64);
+
+#[derive(Debug)]
+pub(super) struct Mail {
+    /// Envelopes that no receive has got.
+    waiting: Queue<Envelope>,
+    /// Receives that have got no envelope.
+    posted: Queue<()>,
+    /// Receives that have got one, until they end.
+    pub matched: BTreeMap<Posting, Envelope>,
+    /// The postings that were matched since this was last emptied, of those that asked to be told.
+    pub fresh: Vec<Posting>,
+    /// By node, and last for any: how many posted receives await it.
+    sought: Vec<usize>,
+    /// By node: how many matched receives read from it.
+    pub reading: Vec<usize>,
+    numbers: u64,
+}
+
+impl Mail {
+    pub fn new(nodes: usize) -> Self {
+        Self {
+            waiting: Queue::default(),
+            posted: Queue::default(),
+            matched: BTreeMap::new(),
+            fresh: Vec::new(),
+            sought: vec![0; nodes + 1],
+            reading: vec![0; nodes],
+            numbers: 0,
+        }
+    }
+
+    #[inline]
+    pub fn post(&mut self, pattern: Pattern, tell: bool) -> Posting {
+        self.numbers += 2;
+        let posting = Posting(self.numbers | u64::from(tell));
+        match self.waiting.first(&pattern) {
+            Some(number) => {
+                let (_, envelope) = self.waiting.remove(number).expect("it was just found");
+                self.pair(posting, envelope);
+            }
+            None => {
+                *self.seekers(pattern.from) += 1;
+                self.posted.push(posting.0, pattern, ());
+            }
+        }
+        posting
+    }
+
+    /// Takes note of the send that `header` starts.
+    #[inline]
+    pub fn arrive(&mut self, from: Node, header: &Header) {
+        let (stamp, tag) = (&header.stamp, header.tag);
+        let (count, serial) = (stamp.count.get() as usize, stamp.serial.get());
+        let envelope = Envelope { from, source: header.src as Rank, tag, count, wire: stamp.wire, serial };
+        let pattern = Pattern { context: stamp.context.get(), from, tag };
+        match self.posted.first(&pattern).map(Posting) {
+            Some(posting) => {
+                self.unpost(posting);
+                self.pair(posting, envelope);
+                if posting.0 & 1 == 1 {
+                    self.fresh.push(posting);
+                }
+            }
+            None => {
+                self.numbers += 2;
+                self.waiting.push(self.numbers, pattern, envelope);
+            }
+        }
+    }
+
+    /// The envelope that a receive posted now would get.
+    pub fn peek(&self, pattern: &Pattern) -> Option<Envelope> {
+        self.waiting.get(self.waiting.first(pattern)?).copied()
+    }
+
+    /// Ends a receive, matched or not.
+    #[inline]
+    pub fn end(&mut self, posting: Posting) {
+        match self.matched.remove(&posting) {
+            Some(envelope) => self.reading[envelope.from] -= 1,
+            None => self.unpost(posting),
+        }
+    }
+
+    /// Whether a posted receive awaits `node`.
+    #[inline]
+    pub fn seeks(&self, node: Node) -> bool {
+        self.sought[node] + self.sought[self.reading.len()] > 0
+    }
+
+    #[inline]
+    fn pair(&mut self, posting: Posting, envelope: Envelope) {
+        self.reading[envelope.from] += 1;
+        self.matched.insert(posting, envelope);
+    }
+
+    #[inline]
+    fn unpost(&mut self, posting: Posting) {
+        if let Some((pattern, ())) = self.posted.remove(posting.0) {
+            *self.seekers(pattern.from) -= 1;
+        }
+    }
+
+    #[inline]
+    fn seekers(&mut self, from: Node) -> &mut usize {
+        &mut self.sought[from.min(self.reading.len())]
+    }
+}
+
+/// Numbered entries, among which the first that fits a pattern is found in logarithmic time.
+#[derive(Debug)]
+struct Queue<T> {
+    /// The earliest entries.
+    few: Vec<(u64, Pattern, T)>,
+    /// The rest.
+    many: BTreeMap<u64, (Pattern, T)>,
+    /// Those by context, sender and tag, where `None` lists the entries of all senders or tags.
+    index: BTreeSet<(u64, Option<Node>, Option<u32>, u64)>,
+}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self { few: Vec::with_capacity(FEW), many: BTreeMap::new(), index: Default::default() }
+    }
+}
+
+impl<T> Queue<T> {
+    #[inline]
+    fn push(&mut self, number: u64, pattern: Pattern, value: T) {
+        if self.few.len() < FEW && self.many.is_empty() {
+            return self.few.push((number, pattern, value));
+        }
+        self.index.extend(keys(&pattern, number));
+        self.many.insert(number, (pattern, value));
+    }
+
+    #[inline]
+    fn first(&self, wanted: &Pattern) -> Option<u64> {
+        let fits = |other: &Pattern| {
+            other.context == wanted.context
+                && (other.from == wanted.from || other.from == ANY_NODE || wanted.from == ANY_NODE)
+                && (other.tag == wanted.tag || other.tag == TAG_ANY || wanted.tag == TAG_ANY)
+        };
+        match self.few.iter().find(|(_, pattern, _)| fits(pattern)) {
+            Some((number, ..)) => Some(*number),
+            None if self.many.is_empty() => None,
+            None => self.first_of_many(wanted),
+        }
+    }
+
+    fn first_of_many(&self, wanted: &Pattern) -> Option<u64> {
+        fn fitting<K: Copy + PartialEq>(key: K, any: K) -> [Option<K>; 2] {
+            if key == any { [None; 2] } else { [Some(key), Some(any)] }
+        }
+        let lists = fitting(wanted.from, ANY_NODE)
+            .into_iter()
+            .flat_map(|from| fitting(wanted.tag, TAG_ANY).map(|tag| (from, tag)));
+        let head = |(from, tag)| {
+            self.index.range((wanted.context, from, tag, 0)..=(wanted.context, from, tag, u64::MAX)).next()
+        };
+        lists.filter_map(head).map(|key| key.3).min()
+    }
+
+    fn get(&self, number: u64) -> Option<&T> {
+        let early = self.few.iter().find(|entry| entry.0 == number).map(|entry| &entry.2);
+        early.or_else(|| Some(&self.many.get(&number)?.1))
+    }
+
+    #[inline]
+    fn remove(&mut self, number: u64) -> Option<(Pattern, T)> {
+        if let Some(at) = self.few.iter().position(|entry| entry.0 == number) {
+            let (_, pattern, value) = self.few.remove(at);
+            return Some((pattern, value));
+        }
+        let (pattern, value) = self.many.remove(&number)?;
+        keys(&pattern, number).iter().for_each(|key| _ = self.index.remove(key));
+        Some((pattern, value))
+    }
+}
+
+fn keys(
+    &Pattern { context, from, tag }: &Pattern,
+    number: u64,
+) -> [(u64, Option<Node>, Option<u32>, u64); 4] {
+    [(Some(from), Some(tag)), (Some(from), None), (None, Some(tag)), (None, None)]
+        .map(|(from, tag)| (context, from, tag, number))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// X7, against a search of one list.
+    #[test]
+    fn the_first_entry_that_fits_is_found() {
+        let mut rng = fastrand::Rng::with_seed(7);
+        let (mut queue, mut list) = (Queue::default(), Vec::<(u64, Pattern)>::new());
+        for number in 0..20_000 {
+            let (from, tag) = (rng.usize(..6), rng.u32(..30));
+            let (from, tag) = (if from == 0 { ANY_NODE } else { from }, if tag == 0 { TAG_ANY } else { tag });
+            let pattern = Pattern { context: rng.u64(..2), from, tag };
+            if rng.u64(..100) < if number % 2000 < 700 { 80 } else { 10 } {
+                queue.push(number, pattern, ());
+                list.push((number, pattern));
+                continue;
+            }
+            let at = list.iter().position(|(_, other)| {
+                let senders = [other.from, from];
+                other.context == pattern.context
+                    && (other.from == from || senders.contains(&ANY_NODE))
+                    && (other.tag == tag || [other.tag, tag].contains(&TAG_ANY))
+            });
+            let expected = at.map(|at| list.remove(at).0);
+            assert_eq!(queue.first(&pattern), expected);
+            assert_eq!(expected.is_some(), queue.remove(expected.unwrap_or(u64::MAX)).is_some());
+        }
+    }
+}
