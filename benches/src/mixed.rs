@@ -57,9 +57,9 @@ impl Mixed {
     ///
     /// After [`RigError::Unsupported`], which says why the cell was skipped, other cells can follow.
     pub fn measure(&mut self, sweep: &Sweep, cell: &Cell) -> Result<Row, RigError> {
- if !cell.workload.is_in_firmware() {
- return Err(RigError::Unsupported("an FPGA has no such call".into()));
- }
+        if !cell.workload.is_in_firmware() {
+            return Err(RigError::Unsupported("an FPGA has no such call".into()));
+        }
         self.screen(&cell.call)?;
         let (size, began) = (self.roster.size(), Instant::now());
         let orders = Vec::from_iter((0..size).map(|rank| self.orders(rank, cell, sweep.window)));
@@ -75,7 +75,7 @@ impl Mixed {
         self.prepare(&orders)?;
         self.iterate(cell, sweep.window)?;
         self.check(&orders)?;
-        let algorithm = Algorithm::choose(&self.roster, &cell.call).to_string();
+        let algorithm = Algorithm::choose(&self.roster, 0, &cell.call).to_string();
         Ok(Row {
             platform: self.platform(),
             ..Row::new(&self.rig.cluster, cell, algorithm, false, &mut times)

@@ -225,9 +225,18 @@ pub fn backend(transport: TransportKind) -> Option<Backend> {
     }
 }
 
+/// Claims a CPU rank's address. Among FPGAs, two CPU ranks also send each other what FPGAs would.
+pub(crate) fn listen(cluster: &Cluster, node: Node) -> accl_peer::Result<accl_peer::Listener> {
+    let mut cluster = cluster.clone();
+    if cluster.has_fpga() {
+        cluster.schedule = accl_peer::Family::Firmware;
+    }
+    accl_peer::listen(&cluster, node)
+}
+
 fn begin(cluster: &Cluster, others: &Others, node: Node, limit: &Limit) -> Result<Starting, RigError> {
     match (others, backend(cluster.transport)) {
-        _ if !others.run(cluster, node) => match accl_peer::listen(cluster, node) {
+        _ if !others.run(cluster, node) => match listen(cluster, node) {
             Ok(listener) => Ok(Starting::Cpu(Box::new(listener))),
             Err(error) => Err(RigError::Refused(error.to_string())),
         },

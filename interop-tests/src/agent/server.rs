@@ -43,7 +43,7 @@ impl Backer for CpuRank {
             let (key, value) = fields.find(|(key, value)| setup[key] != **value).expect("they differ");
             return Err(HostError::Failed(format!("its agent has {key} = {value}, not {}", setup[key])));
         }
-        self.listener = Some(accl_peer::listen(&self.cluster, self.rank).map_err(HostError::failed)?);
+        self.listener = Some(crate::rig::listen(&self.cluster, self.rank).map_err(HostError::failed)?);
         Ok(Device::Software)
     }
 

@@ -3,7 +3,6 @@
 use accl_protocol::call::Op;
 use accl_protocol::element::DType::{self, F16, F32, F64};
 use accl_protocol::element::Function;
-use strum::VariantArray;
 
 use super::{COLLECTIVES, PAIRS};
 use crate::conform::case::{Act, Case, Count};

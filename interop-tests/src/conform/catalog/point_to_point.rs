@@ -3,7 +3,6 @@
 use accl_protocol::call::Op;
 use accl_protocol::element::DType;
 use accl_protocol::header::{MAX_STREAM_ID, TAG_ANY};
-use strum::VariantArray;
 
 use super::PAIRS;
 use crate::conform::case::{Act, Case, Count, Profile};

@@ -5,7 +5,6 @@
 
 use accl_protocol::call::Op;
 use accl_protocol::element::Function;
-use strum::VariantArray;
 
 use super::{COLLECTIVES, PAIRS, roots};
 use crate::conform::case::{Act, Case, Count, Profile};
