@@ -54,7 +54,7 @@ pub(super) struct Mail {
     /// Receives that have got no envelope.
     posted: Queue<()>,
     /// Receives that have got one, until they end.
-    pub matched: BTreeMap<Posting, Envelope>,
+    matched: Numbered<Envelope>,
     /// The postings that were matched since this was last emptied, of those that asked to be told.
     pub fresh: Vec<Posting>,
     /// By node, and last for any: how many posted receives await it.
@@ -69,7 +69,7 @@ impl Mail {
         Self {
             waiting: Queue::default(),
             posted: Queue::default(),
-            matched: BTreeMap::new(),
+            matched: Numbered::default(),
             fresh: Vec::new(),
             sought: vec![0; nodes + 1],
             reading: vec![0; nodes],
@@ -118,13 +118,19 @@ impl Mail {
 
     /// The envelope that a receive posted now would get.
     pub fn peek(&self, pattern: &Pattern) -> Option<Envelope> {
-        self.waiting.get(self.waiting.first(pattern)?).copied()
+        self.waiting.entries.get(self.waiting.first(pattern)?).map(|(_, envelope)| *envelope)
+    }
+
+    /// The envelope that a receive has got.
+    #[inline]
+    pub fn envelope(&self, posting: Posting) -> Option<Envelope> {
+        self.matched.get(posting.0).copied()
     }
 
     /// Ends a receive, matched or not.
     #[inline]
     pub fn end(&mut self, posting: Posting) {
-        match self.matched.remove(&posting) {
+        match self.matched.remove(posting.0) {
             Some(envelope) => self.reading[envelope.from] -= 1,
             None => self.unpost(posting),
         }
@@ -139,7 +145,7 @@ impl Mail {
     #[inline]
     fn pair(&mut self, posting: Posting, envelope: Envelope) {
         self.reading[envelope.from] += 1;
-        self.matched.insert(posting, envelope);
+        self.matched.push(posting.0, envelope);
     }
 
     #[inline]
@@ -155,31 +161,69 @@ impl Mail {
     }
 }
 
+/// Entries by number, with no search of a tree while they are few.
+#[derive(Debug)]
+struct Numbered<T> {
+    /// The earliest entries.
+    few: Vec<(u64, T)>,
+    /// The rest.
+    many: BTreeMap<u64, T>,
+}
+
+impl<T> Default for Numbered<T> {
+    fn default() -> Self {
+        Self { few: Vec::with_capacity(FEW), many: BTreeMap::new() }
+    }
+}
+
+impl<T> Numbered<T> {
+    #[inline]
+    fn push(&mut self, number: u64, value: T) {
+        if self.few.len() < FEW && self.many.is_empty() {
+            self.few.push((number, value));
+        } else {
+            self.many.insert(number, value);
+        }
+    }
+
+    #[inline]
+    fn get(&self, number: u64) -> Option<&T> {
+        let early = self.few.iter().find(|entry| entry.0 == number).map(|entry| &entry.1);
+        early.or_else(|| self.many.get(&number))
+    }
+
+    #[inline]
+    fn remove(&mut self, number: u64) -> Option<T> {
+        match self.few.iter().position(|entry| entry.0 == number) {
+            Some(at) if at + 1 == self.few.len() => self.few.pop().map(|entry| entry.1),
+            Some(at) => Some(self.few.remove(at).1),
+            None if self.many.is_empty() => None,
+            None => self.many.remove(&number),
+        }
+    }
+}
+
 /// Numbered entries, among which the first that fits a pattern is found in logarithmic time.
 #[derive(Debug)]
 struct Queue<T> {
-    /// The earliest entries.
-    few: Vec<(u64, Pattern, T)>,
-    /// The rest.
-    many: BTreeMap<u64, (Pattern, T)>,
-    /// Those by context, sender and tag, where `None` lists the entries of all senders or tags.
+    entries: Numbered<(Pattern, T)>,
+    /// The many entries by context, sender and tag, where `None` lists those of all senders or tags.
     index: BTreeSet<(u64, Option<Node>, Option<u32>, u64)>,
 }
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self { few: Vec::with_capacity(FEW), many: BTreeMap::new(), index: Default::default() }
+        Self { entries: Numbered::default(), index: BTreeSet::new() }
     }
 }
 
 impl<T> Queue<T> {
     #[inline]
     fn push(&mut self, number: u64, pattern: Pattern, value: T) {
-        if self.few.len() < FEW && self.many.is_empty() {
-            return self.few.push((number, pattern, value));
+        self.entries.push(number, (pattern, value));
+        if !self.entries.many.is_empty() {
+            self.index.extend(keys(&pattern, number));
         }
-        self.index.extend(keys(&pattern, number));
-        self.many.insert(number, (pattern, value));
     }
 
     #[inline]
@@ -189,9 +233,9 @@ impl<T> Queue<T> {
                 && (other.from == wanted.from || other.from == ANY_NODE || wanted.from == ANY_NODE)
                 && (other.tag == wanted.tag || other.tag == TAG_ANY || wanted.tag == TAG_ANY)
         };
-        match self.few.iter().find(|(_, pattern, _)| fits(pattern)) {
+        match self.entries.few.iter().find(|(_, (pattern, _))| fits(pattern)) {
             Some((number, ..)) => Some(*number),
-            None if self.many.is_empty() => None,
+            None if self.index.is_empty() => None,
             None => self.first_of_many(wanted),
         }
     }
@@ -209,19 +253,12 @@ impl<T> Queue<T> {
         lists.filter_map(head).map(|key| key.3).min()
     }
 
-    fn get(&self, number: u64) -> Option<&T> {
-        let early = self.few.iter().find(|entry| entry.0 == number).map(|entry| &entry.2);
-        early.or_else(|| Some(&self.many.get(&number)?.1))
-    }
-
     #[inline]
     fn remove(&mut self, number: u64) -> Option<(Pattern, T)> {
-        if let Some(at) = self.few.iter().position(|entry| entry.0 == number) {
-            let (_, pattern, value) = self.few.remove(at);
-            return Some((pattern, value));
+        let (pattern, value) = self.entries.remove(number)?;
+        if !self.index.is_empty() {
+            keys(&pattern, number).iter().for_each(|key| _ = self.index.remove(key));
         }
-        let (pattern, value) = self.many.remove(&number)?;
-        keys(&pattern, number).iter().for_each(|key| _ = self.index.remove(key));
         Some((pattern, value))
     }
 }

@@ -22,7 +22,7 @@ impl Endpoint {
     /// The send that a posted receive has got.
     #[inline]
     pub fn envelope(&self, posting: Posting) -> Option<Envelope> {
-        self.mail.matched.get(&posting).copied()
+        self.mail.envelope(posting)
     }
 
     /// Ends a posted receive, matched or not.
