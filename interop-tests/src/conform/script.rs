@@ -61,7 +61,9 @@ impl<'a> Script<'a> {
             Self { case, nodes, comms, leaks: vec![0; cluster.ranks.len()], rosters: Vec::new() };
         for (step, roster) in case.steps.iter().zip(&rosters) {
             let meant = subset(&native.roster(), &vec![0; roster.size()]);
-            step.acts.iter().try_for_each(|act| script.screen(act, roster, &meant))?;
+            step.acts
+                .iter()
+                .try_for_each(|act| script.screen(act, [roster, &meant], cluster.transport.is_emulator()))?;
         }
         match script.leaks.iter().position(|&leaks| leaks >= F7_SLOTS) {
             Some(rank) => {
@@ -79,7 +81,7 @@ impl<'a> Script<'a> {
     }
 
     /// Turns down a call that cannot run on `roster`, or would not be what it is on `meant`.
-    fn screen(&mut self, act: &Act, roster: &Roster, meant: &Roster) -> Result<(), Verdict> {
+    fn screen(&mut self, act: &Act, [roster, meant]: [&Roster; 2], emulated: bool) -> Result<(), Verdict> {
         let (call, rank) = (act.resolve(roster), act.rank.unwrap_or(0));
         let unsupported = |reason: &str| Err(Verdict::Unsupported(reason.into()));
         let blocks = (0..roster.size())
@@ -102,6 +104,11 @@ impl<'a> Script<'a> {
             let text = format!("{}: FPGA rank {} {}", refusal.fault, refusal.rank, refusal.effect);
             let lacking = matches!(refusal.fault, Fault::U1 | Fault::U2);
             return Err(if lacking { Verdict::Unsupported(text) } else { Verdict::KnownFault(text) });
+        }
+        if let Some(risk) =
+            faults::risks(roster, rank, &call, emulated).iter().find(|risk| risk.fault == Fault::F9)
+        {
+            return Err(Verdict::KnownFault(format!("F9: FPGA rank {} {}", risk.rank, risk.condition)));
         }
         if !matches!(call.op, Op::Send | Op::StreamPut)
             && !roster.firmware().fixed_faults.contains(&Fault::F7)
