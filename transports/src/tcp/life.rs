@@ -23,7 +23,7 @@ impl Listening for Tcp {
         let fpgas = (0..self.links.len()).filter(|&node| matches!(self.links[node], Link::Fpga(_)));
         let mut dials: Vec<_> = lower.chain(fpgas).map(Dial::new).collect();
         loop {
-            self.answer()?;
+            self.answer(true)?;
             for mut dial in std::mem::take(&mut dials) {
                 match (dial.advance(&self.network)?, &mut self.links[dial.node]) {
                     (None, _) => dials.push(dial),
@@ -59,7 +59,9 @@ impl Listening for Tcp {
 
 impl Tcp {
     /// Takes in the ranks that have dialled. Fails if one that is awaited belongs to another cluster.
-    pub(super) fn answer(&mut self) -> Result<(), StartError> {
+    ///
+    /// CPU ranks are awaited only while `starting`. One that dials later belongs to the next job.
+    pub(super) fn answer(&mut self, starting: bool) -> Result<(), StartError> {
         let Self { network, links, door: Some(door) } = self else { return Ok(()) };
         let mut result = Ok(());
         door.answer(network, |identity, caller| match identity {
@@ -74,7 +76,8 @@ impl Tcp {
             }
             Identity::Cpu(greeting) => {
                 let node = greeting.sender();
-                let awaited = node > network.local
+                let awaited = starting
+                    && node > network.local
                     && matches!(links.get(node), Some(Link::None))
                     && network.members[node].address.ip() == caller.address.ip();
                 let verdict = greeting.check(network, node);

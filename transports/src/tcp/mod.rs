@@ -112,7 +112,7 @@ impl Links for Tcp {
 impl Transport for Tcp {
     fn progress(&mut self) {
         // Only a rank that is still awaited makes this fail, and after start-up none is.
-        let _ = self.answer();
+        let _ = self.answer(false);
         for (link, member) in self.links.iter_mut().zip(&self.network.members) {
             if let Link::Fpga(link) = link {
                 link.review(|| self.door.as_ref().is_some_and(|door| door.has_caller(member.address.ip())));

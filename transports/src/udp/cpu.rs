@@ -205,9 +205,13 @@ impl CpuLink {
             |what: &str| LinkError::Malformed(format!("a datagram of {} bytes {what}", datagram.len()));
         let (prefix, body) =
             Prefix::try_ref_from_prefix(datagram).map_err(|_| malformed("is not a CPU rank's"))?;
+        let (number, due) = (prefix.number.get(), self.incoming.datagrams);
+        if !self.heard && number != 0 {
+            // It is from an earlier job on these ports, which is still closing (D8).
+            return Ok(());
+        }
         self.heard = true;
         self.probe_at = None;
-        let (number, due) = (prefix.number.get(), self.incoming.datagrams);
         let ahead = number.wrapping_sub(due).cast_signed();
         if ahead > 0 {
             return Err(LinkError::Lost(format!("datagram {due} is missing")));
