@@ -9,6 +9,7 @@ mod fpga;
 mod processes;
 mod requests;
 mod rig;
+mod soak;
 mod streams;
 mod subsets;
 mod tasks;
