@@ -24,6 +24,9 @@ const READ_AHEAD: usize = 64 << 20;
 /// The emulator's own pause after a packet. Without it a done could overtake its write (Z5).
 const PAUSE: Duration = Duration::from_millis(10);
 
+/// The most packets that the `tcp` back end can take at once (Z4).
+const BURST: usize = 3;
+
 pub(super) struct Link {
     pub inbox: Inbox,
     /// What the node subscribes to.
@@ -39,7 +42,10 @@ pub(super) struct Link {
     cut: usize,
     /// Whether the last send or flush fell short for lack of room.
     blocked: bool,
-    /// When the pause after a packet of a write ends, and whether a send waits for that.
+    /// Whether the node is upstream's program, whose races need pauses, and not `accl-emu`.
+    racy: bool,
+    packets: usize,
+    /// When the pause after a packet ends, and whether a send waits for that.
     resume: Option<(Instant, bool)>,
 }
 
@@ -56,6 +62,8 @@ impl Link {
             unpacker: Unpacker::new(backend),
             cut: 0,
             blocked: false,
+            racy: emulated,
+            packets: 0,
             resume: None,
         }
     }
@@ -80,6 +88,7 @@ impl Link {
             }
         }
         connection.flush()?;
+        self.racy = self.emulated && !connection.is_accl_peer;
         Ok(self.subscription.insert(connection).is_settled())
     }
 
@@ -101,7 +110,9 @@ impl Link {
                 &packet::encode_data(&packet),
             ]);
             (self.cut, taken) = (self.cut + len, Taken::Part);
-            if self.emulated && header.kind == Kind::Write {
+            self.packets += 1;
+            let burst = self.backend == Backend::Tcp && self.packets.is_multiple_of(BURST);
+            if self.racy && (burst || header.kind == Kind::Write) {
                 out.flush();
                 self.resume = Some((Instant::now() + PAUSE, false));
             }

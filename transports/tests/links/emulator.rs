@@ -179,13 +179,13 @@ impl Mock {
 }
 
 fn shake_hands(mut socket: TcpStream, ours: &str, theirs: &str) -> TcpStream {
-    let opening = |start: &[u8], socket_type: &str| {
-        [start, b"NULL", &[0; 48], b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03", socket_type.as_bytes()]
-            .concat()
+    let opening = |start: &[u8], socket_type: &str, more: &[u8]| {
+        let ready = [b"\x05READY\x0bSocket-Type\0\0\0\x03", socket_type.as_bytes(), more].concat();
+        [start, b"NULL", &[0; 48], &[4, ready.len() as u8], &ready].concat()
     };
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    socket.write_all(&opening(b"\xff\0\0\0\0\0\0\0\x01\x7f\x03\x01", ours)).unwrap();
-    expect(&mut socket, &opening(b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x00", theirs));
+    socket.write_all(&opening(b"\xff\0\0\0\0\0\0\0\x01\x7f\x03\x01", ours, b"")).unwrap();
+    expect(&mut socket, &opening(b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x00", theirs, b"\x0bX-Accl-Peer\0\0\0\0"));
     socket
 }
 

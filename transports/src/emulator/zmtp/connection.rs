@@ -49,6 +49,8 @@ pub struct Connection {
     written: usize,
     /// Whether a PING is unanswered.
     pinged: bool,
+    /// Whether the other end has said that it is this library too.
+    pub is_accl_peer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +84,7 @@ impl Connection {
             output: Vec::new(),
             written: 0,
             pinged: false,
+            is_accl_peer: false,
         })
     }
 
@@ -218,11 +221,14 @@ impl Connection {
     fn obey(&mut self, command: &[u8]) -> io::Result<()> {
         match (self.stage, frame::split_name(command)) {
             (Stage::Handshake, Some((b"READY", properties))) => {
-                let theirs = String::from_utf8_lossy(frame::socket_type(properties).unwrap_or_default());
+                let theirs = String::from_utf8_lossy(
+                    frame::property(properties, frame::SOCKET_TYPE).unwrap_or_default(),
+                );
                 if theirs.trim_start_matches('X') != self.role.counterpart().name() {
                     let expected = self.role.counterpart().name();
                     return Err(malformed(format!("its ZeroMQ socket is {theirs:?}; expected {expected}")));
                 }
+                self.is_accl_peer = frame::property(properties, frame::ACCL_PEER).is_some();
                 self.stage = Stage::Open;
             }
             (Stage::Handshake, _) => return Err(malformed("it turned down the ZeroMQ handshake")),

@@ -15,7 +15,9 @@ pub const GREETING: [u8; 64] = {
     bytes
 };
 
-const SOCKET_TYPE: &[u8] = b"Socket-Type";
+pub const SOCKET_TYPE: &[u8] = b"Socket-Type";
+/// The property by which this library knows its own sockets (Z2).
+pub const ACCL_PEER: &[u8] = b"X-Accl-Peer";
 
 /// One frame.
 pub struct Frame<'a> {
@@ -78,18 +80,19 @@ pub fn split_name(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
 
 /// The body of the READY command of a socket of this type.
 pub fn ready(socket_type: &str) -> Vec<u8> {
-    let value = [&(socket_type.len() as u32).to_be_bytes(), socket_type.as_bytes()].concat();
-    command(b"READY", &command(SOCKET_TYPE, &value))
+    let property =
+        |name, value: &str| command(name, &[&(value.len() as u32).to_be_bytes(), value.as_bytes()].concat());
+    command(b"READY", &[property(SOCKET_TYPE, socket_type), property(ACCL_PEER, "")].concat())
 }
 
-/// The socket type among the properties of a READY command.
-pub fn socket_type(mut properties: &[u8]) -> Option<&[u8]> {
+/// The value of one of the properties of a READY command.
+pub fn property<'a>(mut properties: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
     loop {
         let (name, rest) = split_name(properties)?;
         let (len, rest) = rest.split_first_chunk()?;
         let value;
         (value, properties) = rest.split_at_checked(u32::from_be_bytes(*len) as usize)?;
-        if name.eq_ignore_ascii_case(SOCKET_TYPE) {
+        if name.eq_ignore_ascii_case(wanted) {
             return Some(value);
         }
     }
