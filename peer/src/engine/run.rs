@@ -63,9 +63,11 @@ impl Core {
         let (roster, rank) = (comm.group.roster(), comm.group.rank());
         let context = |error: Error| error.within(report::call(&comm.group, call));
         roster.validate(call).map_err(|invalid| context(Error::new(ErrorKind::Invalid, invalid)))?;
-        if !roster.has_fpga() || comm.poison.is_some() {
+        if !roster.has_fpga() {
             return Ok(());
-        } else if let Some(refusal) = &comm.refusal {
+        }
+        comm.check_healthy().map_err(context)?;
+        if let Some(refusal) = &comm.refusal {
             return Err(context(refusal.clone().within(POISONED)));
         } else if let Err(refusal) = faults::check(roster, rank, call) {
             // The FPGAs may have started the call all the same.
