@@ -17,7 +17,7 @@ impl Communicator {
     /// sees only the next eager message, which may be the first piece of a longer send, or part of
     /// a collective. A probe that fails poisons nothing.
     pub fn probe(&self, source: Rank, tag: u32) -> Result<Status> {
-        let limit = self.cluster().timeout;
+        let limit = self.shared().engine.lock().core.timeout;
         let found = self.probe_for(source, tag, limit)?;
         found.ok_or_else(|| {
             self.probing(source, Error::new(ErrorKind::TimedOut, format!("timed out after {limit:?}")))
