@@ -79,6 +79,13 @@ impl Order {
             && (0..2).all(|way| ticket.streams[way].is_none_or(|number| self.streams[way].finished == number))
     }
 
+    /// Whether a receive that will take the next message from `rank`, whatever it is, is not over.
+    #[inline]
+    pub fn receives_from(&self, rank: usize) -> bool {
+        let lane = self.lanes[2 + 2 * rank];
+        lane.finished < lane.issued
+    }
+
     #[inline]
     pub fn finish(&mut self, ticket: &Ticket) {
         ticket.lane.into_iter().for_each(|lane| self.lanes[lane].finished += 1);

@@ -14,7 +14,7 @@ impl Core {
     /// Has `look` try the link from `source`, or for any source each link until it finds something.
     ///
     /// The ranks take turns at being first, so none is starved. A rank that has closed is an error
-    /// only once no other is left.
+    /// only once no other is left. A link whose next message belongs to an earlier receive is passed over.
     pub fn search<T>(
         &mut self,
         index: usize,
@@ -30,7 +30,7 @@ impl Core {
         let mut ports =
             Ports { group: &mut comm.group, endpoint: &mut self.endpoint, links: &mut *self.transport };
         let mut open = if source == ANY_SOURCE { size - 1 } else { 1 };
-        for from in ranks.map(|rank| rank % size) {
+        for from in ranks.map(|rank| rank % size).filter(|&rank| !comm.order.receives_from(rank)) {
             match look(&mut ports, from) {
                 Ok(None) => {}
                 Ok(found) => {
