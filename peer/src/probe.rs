@@ -37,7 +37,11 @@ impl Communicator {
         }
         let (shared, mut probe) =
             (self.shared(), Probe { comm: self.index(), source, tag, outcome: Ok(None) });
-        shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut probe);
+        let mut engine = shared.engine.lock();
+        let from = engine.core.group(self.index()).pattern(source, tag).from;
+        engine.core.endpoint.note_probe(from, true);
+        shared.wait(&mut engine, Patience::Within(limit), &mut probe);
+        engine.core.endpoint.note_probe(from, false);
         probe.outcome.map_err(|error| self.probing(source, error))
     }
 
@@ -62,9 +66,5 @@ impl Waiter for Probe {
             });
         }
         if let Ok(None) = self.outcome { Progress::Stuck } else { Progress::Done }
-    }
-
-    fn sweeps(&self) -> bool {
-        true
     }
 }

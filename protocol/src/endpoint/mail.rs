@@ -57,7 +57,7 @@ pub(super) struct Mail {
     matched: Numbered<Envelope>,
     /// The postings that were matched since this was last emptied, of those that asked to be told.
     pub fresh: Vec<Posting>,
-    /// By node, and last for any: how many posted receives await it.
+    /// By node, and last for any: how many posted receives and probes await it.
     sought: Vec<usize>,
     /// By node: how many matched receives read from it.
     pub reading: Vec<usize>,
@@ -136,7 +136,7 @@ impl Mail {
         }
     }
 
-    /// Whether a posted receive awaits `node`.
+    /// Whether a posted receive or a probe awaits `node`.
     #[inline]
     pub fn seeks(&self, node: Node) -> bool {
         self.sought[node] + self.sought[self.reading.len()] > 0
@@ -156,7 +156,7 @@ impl Mail {
     }
 
     #[inline]
-    fn seekers(&mut self, from: Node) -> &mut usize {
+    pub fn seekers(&mut self, from: Node) -> &mut usize {
         &mut self.sought[from.min(self.reading.len())]
     }
 }

@@ -47,6 +47,13 @@ impl Endpoint {
         self.search(links, from, |endpoint| endpoint.envelope(posting))
     }
 
+    /// Notes that a probe `starts` or stops waiting for `from`, which may be any node. Meanwhile
+    /// [`sweep`](Self::sweep) lets nothing stay in its way.
+    pub fn note_probe(&mut self, from: Node, starts: bool) {
+        let seekers = self.mail.seekers(from);
+        *seekers = if starts { *seekers + 1 } else { *seekers - 1 };
+    }
+
     /// Reads from `from` until a send that fits `pattern` waits, or nothing more has arrived.
     pub fn probe<L: Links + ?Sized>(
         &mut self,
