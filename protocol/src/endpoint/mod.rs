@@ -104,7 +104,7 @@ impl Endpoint {
         self.peers[node].held.describe()
     }
 
-    /// How many links have ended. It changes when a receive that is not being tried may have failed.
+    /// How often a link could not be read. It changes when a receive that is not being tried may have failed.
     pub fn ended(&self) -> usize {
         self.ended
     }

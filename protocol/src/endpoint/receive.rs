@@ -109,6 +109,10 @@ impl Endpoint {
         links: &mut L,
         from: Node,
     ) -> Result<bool, Cause> {
+        self.hold_arrived(links, from).inspect_err(|_| self.ended += 1)
+    }
+
+    fn hold_arrived<L: Links + ?Sized>(&mut self, links: &mut L, from: Node) -> Result<bool, Cause> {
         let Some((header, offset)) = self.peers[from].current else { return Ok(false) };
         let mut len = 0;
         if header.payload_len() == 0 {
