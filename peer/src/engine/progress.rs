@@ -21,12 +21,14 @@ pub(super) struct Background {
     thread: Option<JoinHandle<()>>,
     /// The application's threads that are in a wait.
     callers: usize,
-    /// Whether one has entered a wait since the last tick.
+    /// Whether one has entered a wait or started a request since the last tick.
     called: bool,
     /// Whether the thread waits to be told, and not for a tick.
     dormant: bool,
     /// Whether a task has stopped polling, so that only the thread can finish its request.
     urgent: bool,
+    /// Whether the thread has taken over for such a task, which a new request must not hold up.
+    serving: bool,
 }
 
 impl Background {
@@ -45,6 +47,8 @@ impl Shared {
             let thread = std::thread::Builder::new().name("accl-progress".into());
             engine.background.thread = Some(thread.spawn(move || shared.stand_in())?);
         }
+        // Otherwise the thread goes dormant between requests that end at once, and each must wake it.
+        engine.background.called |= !engine.background.serving;
         if std::mem::take(&mut engine.background.dormant) {
             self.standby.notify_one();
         }
@@ -83,8 +87,9 @@ impl Shared {
             let (called, urgent) = (std::mem::take(&mut engine.background.called), engine.background.urgent);
             let needed = engine.background.callers == 0 && has_work(&engine);
             if needed && (urgent || !called) {
-                engine.background.urgent = false;
+                (engine.background.urgent, engine.background.serving) = (false, urgent);
                 self.wait(&mut engine, Patience::Background, &mut Needed);
+                engine.background.serving = false;
             } else if called {
                 if needed {
                     // Calls that end at their first attempt do nothing for requests or other links.
