@@ -116,7 +116,7 @@ pub fn message(src: u32, seqn: u32, tag: u32, payload: &[i32]) -> Vec<u8> {
     [bytemuck::cast_slice(&header), bytemuck::cast_slice(payload)].concat()
 }
 
-fn start(cluster: &Cluster) -> (Communicator, Vec<TcpStream>) {
+pub fn start(cluster: &Cluster) -> (Communicator, Vec<TcpStream>) {
     let listeners: Vec<_> =
         cluster.ranks[1..].iter().map(|fpga| TcpListener::bind(fpga.address).unwrap()).collect();
     let world = accl_peer::join(cluster, 0).unwrap();

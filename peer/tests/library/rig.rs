@@ -152,3 +152,17 @@ pub fn blank<T: Value>(len: usize) -> Vec<T> {
 fn element(rank: usize, index: usize) -> i16 {
     ((rank * 37 + index * (rank + 3) + index / 251) % 211) as i16 - 100
 }
+
+/// Makes a call, blocking or as a `request`, and returns its output.
+macro_rules! call {
+    ($world:expr, $request:expr, $name:ident($($input:expr)? => $output:expr $(, $argument:expr)*)) => {{
+        let mut output = $output;
+        if $request {
+            $world.start(accl_peer::op::$name($($input.clone(),)? output $(, $argument)*)).wait().unwrap().output
+        } else {
+            $world.$name($(&$input,)? &mut output $(, $argument)*).unwrap();
+            output
+        }
+    }};
+}
+pub(crate) use call;
