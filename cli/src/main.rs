@@ -2,6 +2,7 @@
 
 mod agent_args;
 mod arrays;
+mod call_args;
 mod cluster_args;
 mod commands;
 mod destination;

@@ -7,6 +7,7 @@ use accl_peer::cluster::values::choice;
 use accl_peer::{Call, DType, Function, Op, Operation, Types, Untyped};
 
 use crate::arrays::Array;
+use crate::call_args;
 use crate::cluster_args::ClusterArgs;
 use crate::destination::Destination;
 use crate::failure::Failure;
@@ -20,13 +21,13 @@ use crate::failure::Failure;
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// send, recv, stream_put, bcast, scatter, gather, allgather, reduce, allreduce, reduce_scatter,
-    /// alltoall, barrier, copy, combine or nop
-    #[arg(value_parser = |name: &str| choice::<Op>(&name.replace('-', "_")))]
+    /// alltoall, barrier, copy, combine or nop; among CPU ranks also scan or exscan
+    #[arg(value_parser = call_args::op)]
     op: Op,
     /// Elements; where a buffer has a block per rank, in one block [default: from the input]
     #[arg(long, value_name = "N")]
     count: Option<usize>,
-    /// f16, f32, f64, i32 or i64 [default: from a .npy input]
+    /// f16, f32, f64, i32 or i64; among CPU ranks also bf16, i8, u8, u32 or u64 [default: from a .npy input]
     #[arg(long, value_name = "T", value_parser = choice::<DType>)]
     dtype: Option<DType>,
     /// The type on the wire: f16 compresses f32 [default: --dtype]
@@ -44,8 +45,8 @@ pub struct Args {
     /// The stream of a stream_put [default: 0]
     #[arg(long, value_name = "N")]
     stream_id: Option<u8>,
-    /// The reduction: sum or max [default: sum]
-    #[arg(long, value_name = "F", value_parser = choice::<Function>)]
+    /// The reduction: sum or max; among CPU ranks also min or product [default: sum]
+    #[arg(long, value_name = "F", value_parser = call_args::function)]
     function: Option<Function>,
     /// This rank's input
     #[arg(long, value_name = "FILE")]

@@ -210,3 +210,19 @@ fn a_rank_with_a_bad_file_ends_the_job() {
     assert_ends(&output, 1, "rank 1 failed first: it exited with status 2");
     assert_eq!(folder.read("out0"), None);
 }
+
+#[test]
+fn scans_and_functions_of_cpu_ranks() {
+    let folder = Folder::new();
+    (0..3).for_each(|rank| folder.write(&format!("in{rank}"), [rank + 2, 200]));
+    let call = "exscan --dtype u8 --function product --input in{rank} --output out{rank}";
+    assert_ends(&folder.run("-n 3", call), 0, "");
+    let outputs = ["out0", "out1", "out2"].map(|name| folder.read(name));
+    assert_eq!(outputs, [None, Some(vec![2, 200]), Some(vec![6, 64])]);
+
+    assert_ends(&folder.call("gatherv"), 2, "for blocks of one length, use gather");
+    assert_ends(&folder.call("scat"), 2, "scan, exscan, nop");
+    for function in ["commutative", "ordered"] {
+        assert_ends(&folder.call(&format!("scan --function {function}")), 2, "are sum, max, min, product\n");
+    }
+}

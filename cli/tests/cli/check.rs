@@ -100,3 +100,26 @@ fn bad_arguments_name_their_cause() {
     let output = accl("check allreduce -n 2 --count 67108865").output().unwrap();
     assert_prints(&output, 2, &["over the simulator's limit"]);
 }
+
+#[test]
+fn what_the_firmware_lacks_is_for_cpu_ranks_only() {
+    for (call, lacking) in [
+        ("scan", "scan"),
+        ("exscan", "exscan"),
+        ("reduce --function product", "function `product`"),
+        ("bcast --dtype bf16", "type bf16"),
+    ] {
+        assert_prints(
+            &check(&format!("{call} --count 8 --transport tcp")),
+            2,
+            &["U3", &format!("has no {lacking}")],
+        );
+        assert_prints(&accl(&format!("check {call} --count 0,8,64K -n 5")).output().unwrap(), 0, &["ok: "]);
+    }
+    assert_ends(&check("alltoallv --count 8"), 2, "use alltoall");
+    assert_ends(
+        &check(&format!("recv --count 8 --transport tcp --peer {}", usize::MAX)),
+        2,
+        "there is no rank",
+    );
+}

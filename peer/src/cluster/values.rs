@@ -32,7 +32,14 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 /// Reads the name of a variant. The error suggests the nearest and lists them all.
 pub fn choice<T: FromStr + VariantNames>(text: &str) -> Result<T, String> {
-    text.trim().parse().map_err(|_| unknown("value", text, T::VARIANTS))
+    choice_if(text, |_| true)
+}
+
+/// As [`choice`], among the variants that are `offered`.
+pub fn choice_if<T: FromStr + VariantNames>(text: &str, offered: impl Fn(&T) -> bool) -> Result<T, String> {
+    let read = |name: &str| name.trim().parse().ok().filter(&offered);
+    let known = || Vec::from_iter(T::VARIANTS.iter().copied().filter(|name| read(name).is_some()));
+    read(text).ok_or_else(|| unknown("value", text, &known()))
 }
 
 /// Says that `word` is none of `known`.

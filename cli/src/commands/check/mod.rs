@@ -9,9 +9,10 @@ use std::path::PathBuf;
 
 use accl_peer::cluster::values::{choice, size};
 use accl_peer::cluster::{CLUSTER_VARIABLE, Cluster};
-use accl_peer::{Call, DType, Op, Types};
+use accl_peer::{Call, DType, Function, Op, Types};
 use accl_protocol::simulator::{MAX_COUNT, MAX_RANKS};
 
+use crate::call_args;
 use crate::cluster_args::Settings;
 use crate::failure::Failure;
 use report::Report;
@@ -27,13 +28,13 @@ const MAX_SWEEP: usize = 1 << 16;
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// send, recv, stream_put, bcast, scatter, gather, allgather, reduce, allreduce, reduce_scatter,
-    /// alltoall or barrier
-    #[arg(value_parser = |name: &str| choice::<Op>(&name.replace('-', "_")))]
+    /// alltoall or barrier; among CPU ranks also scan or exscan
+    #[arg(value_parser = call_args::op)]
     op: Op,
     /// Elements in one block: a count, or a sweep such as 1..300 or 256,1K,4K
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = counts)]
     count: Vec<RangeInclusive<usize>>,
-    /// f16, f32, f64, i32 or i64
+    /// f16, f32, f64, i32 or i64; among CPU ranks also bf16, i8, u8, u32 or u64
     #[arg(long, value_name = "T", default_value = "f32", value_parser = choice::<DType>)]
     dtype: DType,
     /// The type of the output, to mix f16 and f32 [default: --dtype]
@@ -42,6 +43,9 @@ pub struct Args {
     /// The type on the wire: f16 compresses f32 [default: the wider of the two]
     #[arg(long, value_name = "T", value_parser = choice::<DType>)]
     wire_dtype: Option<DType>,
+    /// The reduction: sum or max; among CPU ranks also min or product
+    #[arg(long, value_name = "F", default_value = "sum", value_parser = call_args::function)]
+    function: Function,
     /// The root of a bcast, scatter, gather or reduce
     #[arg(long, value_name = "R", default_value_t = 0)]
     root: usize,
@@ -76,7 +80,8 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let (cluster, calls) = (args.cluster()?, args.calls()?);
     let roster = cluster.roster();
     let rank = args.rank.or((0..roster.size()).find(|&rank| !roster.is_fpga(rank))).unwrap_or(0);
-    if rank >= roster.size() {
+    let peer = args.peer.filter(|_| args.op.is_point_to_point());
+    if let Some(rank) = [rank].into_iter().chain(peer).find(|&rank| rank >= roster.size()) {
         return Err(Failure::refused(format!("there is no rank {rank} in a cluster of {}", roster.size())));
     } else if matches!(args.op, Op::Send | Op::Recv) && args.peer == Some(rank) && roster.is_fpga(rank) {
         return Err(Failure::refused(format!("FPGA rank {rank} would hang on a send to itself")));
@@ -114,6 +119,7 @@ impl Args {
         let mut call = Call::new(self.op, 0, self.dtype);
         call.types = Types::between(self.dtype, self.output_dtype.unwrap_or(self.dtype));
         (call.types.wire, call.root) = (self.wire_dtype.unwrap_or(call.types.wire), self.root);
+        call.function = self.function;
         if self.op.is_point_to_point() {
             call.peer = self.peer.ok_or_else(|| Failure::refused("give the other rank with --peer"))?;
         }
