@@ -52,6 +52,15 @@ pub(crate) fn tcp_info(socket: impl AsFd) -> io::Result<TcpInfo> {
     Ok(TcpInfo { open: info[0] != CLOSE, segment: field(SND_MSS), window: field(SND_WND) })
 }
 
+/// The user at the other end of a Unix socket (`SO_PEERCRED`).
+///
+/// A process in another PID namespace has the id 0 here, which rustix's wrapper cannot hold.
+pub(crate) fn other_user(socket: impl AsFd) -> io::Result<u32> {
+    let mut process_user_group = [0u32; 3];
+    option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, process_user_group.as_mut_bytes())?;
+    Ok(process_user_group[1])
+}
+
 /// Bytes written to a TCP socket that the peer has not acknowledged (`SIOCOUTQ`).
 pub(crate) fn unacknowledged(socket: impl AsFd) -> io::Result<usize> {
     let mut bytes: c_int = 0;

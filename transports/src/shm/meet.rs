@@ -16,7 +16,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
 };
 
-use crate::{Network, StartError, Watch};
+use crate::{Network, StartError, Watch, sys};
 
 /// The pause between tries to reach a rank that is not listening yet.
 const RETRY: Duration = Duration::from_millis(2);
@@ -113,9 +113,9 @@ fn name(network: &Network, node: Node) -> io::Result<SocketAddr> {
 
 /// Sends this rank's number, the cluster's size and `files`, if the other end is the same user.
 fn introduce(socket: &UnixStream, card: [u32; 2], files: [BorrowedFd<'_>; 2]) -> io::Result<()> {
-    let user = net::sockopt::socket_peercred(socket)?.uid;
-    if user != rustix::process::geteuid() {
-        return Err(io::Error::other(format!("the other end belongs to user {}", user.as_raw())));
+    let user = sys::other_user(socket)?;
+    if user != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other(format!("the other end belongs to user {user}")));
     }
     socket.set_nonblocking(true)?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
