@@ -117,8 +117,9 @@ impl Mail {
     }
 
     /// The envelope that a receive posted now would get.
-    pub fn peek(&self, pattern: &Pattern) -> Option<Envelope> {
-        self.waiting.entries.get(self.waiting.first(pattern)?).map(|(_, envelope)| *envelope)
+    pub fn peek(&mut self, pattern: &Pattern) -> Option<Envelope> {
+        let number = self.waiting.first(pattern)?;
+        self.waiting.entries.get(number).map(|(_, envelope)| *envelope)
     }
 
     /// The envelope that a receive has got.
@@ -207,13 +208,15 @@ impl<T> Numbered<T> {
 #[derive(Debug)]
 struct Queue<T> {
     entries: Numbered<(Pattern, T)>,
-    /// The many entries by context, sender and tag, where `None` lists those of all senders or tags.
-    index: BTreeSet<(u64, Option<Node>, Option<u32>, u64)>,
+    /// The many entries, in an index for each kind of search that has been made among them.
+    indexes: Vec<(Wild, BTreeSet<Key>)>,
+    /// Whether one of them has had any sender, and whether one has had any tag.
+    wild: Wild,
 }
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self { entries: Numbered::default(), index: BTreeSet::new() }
+        Self { entries: Numbered::default(), indexes: Vec::new(), wild: [false; 2] }
     }
 }
 
@@ -222,12 +225,13 @@ impl<T> Queue<T> {
     fn push(&mut self, number: u64, pattern: Pattern, value: T) {
         self.entries.push(number, (pattern, value));
         if !self.entries.many.is_empty() {
-            self.index.extend(keys(&pattern, number));
+            self.wild = [0, 1].map(|field| self.wild[field] || wild(&pattern)[field]);
+            self.indexes.iter_mut().for_each(|(open, index)| _ = index.insert(key(&pattern, *open, number)));
         }
     }
 
     #[inline]
-    fn first(&self, wanted: &Pattern) -> Option<u64> {
+    fn first(&mut self, wanted: &Pattern) -> Option<u64> {
         let fits = |other: &Pattern| {
             other.context == wanted.context
                 && (other.from == wanted.from || other.from == ANY_NODE || wanted.from == ANY_NODE)
@@ -235,40 +239,54 @@ impl<T> Queue<T> {
         };
         match self.entries.few.iter().find(|(_, (pattern, _))| fits(pattern)) {
             Some((number, ..)) => Some(*number),
-            None if self.index.is_empty() => None,
+            None if self.entries.many.is_empty() => None,
             None => self.first_of_many(wanted),
         }
     }
 
-    fn first_of_many(&self, wanted: &Pattern) -> Option<u64> {
-        fn fitting<K: Copy + PartialEq>(key: K, any: K) -> [Option<K>; 2] {
-            if key == any { [None; 2] } else { [Some(key), Some(any)] }
-        }
-        let lists = fitting(wanted.from, ANY_NODE)
-            .into_iter()
-            .flat_map(|from| fitting(wanted.tag, TAG_ANY).map(|tag| (from, tag)));
-        let head = |(from, tag)| {
-            self.index.range((wanted.context, from, tag, 0)..=(wanted.context, from, tag, u64::MAX)).next()
-        };
-        lists.filter_map(head).map(|key| key.3).min()
+    fn first_of_many(&mut self, wanted: &Pattern) -> Option<u64> {
+        let open = wild(wanted);
+        let at = self.indexes.iter().position(|(other, _)| *other == open).unwrap_or_else(|| {
+            let keys = self.entries.many.iter().map(|(number, (pattern, _))| key(pattern, open, *number));
+            self.indexes.push((open, keys.collect()));
+            self.indexes.len() - 1
+        });
+        // An entry fits if it has the sender and the tag that are wanted, or leaves either open itself.
+        let choices =
+            |field: usize| (self.wild[field] && !open[field]).then_some(true).into_iter().chain([false]);
+        let head = |open| self.indexes[at].1.range(key(wanted, open, 0)..=key(wanted, open, u64::MAX)).next();
+        choices(0)
+            .flat_map(|from| choices(1).map(move |tag| [from, tag]))
+            .filter_map(head)
+            .map(|key| key.3)
+            .min()
     }
 
     #[inline]
     fn remove(&mut self, number: u64) -> Option<(Pattern, T)> {
         let (pattern, value) = self.entries.remove(number)?;
-        if !self.index.is_empty() {
-            keys(&pattern, number).iter().for_each(|key| _ = self.index.remove(key));
+        if self.entries.many.is_empty() {
+            self.indexes.clear();
+            self.wild = [false; 2];
         }
+        self.indexes.iter_mut().for_each(|(open, index)| _ = index.remove(&key(&pattern, *open, number)));
         Some((pattern, value))
     }
 }
 
-fn keys(
-    &Pattern { context, from, tag }: &Pattern,
-    number: u64,
-) -> [(u64, Option<Node>, Option<u32>, u64); 4] {
-    [(Some(from), Some(tag)), (Some(from), None), (None, Some(tag)), (None, None)]
-        .map(|(from, tag)| (context, from, tag, number))
+/// Whether the sender, and whether the tag, is left open.
+type Wild = [bool; 2];
+
+/// An entry's context, sender, tag and number.
+type Key = (u64, Node, u32, u64);
+
+fn wild(pattern: &Pattern) -> Wild {
+    [pattern.from == ANY_NODE, pattern.tag == TAG_ANY]
+}
+
+/// The key of an entry, in the index for searches that leave these fields `open`.
+fn key(&Pattern { context, from, tag }: &Pattern, open: Wild, number: u64) -> Key {
+    (context, if open[0] { ANY_NODE } else { from }, if open[1] { TAG_ANY } else { tag }, number)
 }
 
 #[cfg(test)]

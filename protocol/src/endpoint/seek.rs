@@ -104,7 +104,7 @@ impl Endpoint {
         &mut self,
         links: &mut L,
         from: Node,
-        found: impl Fn(&Self) -> Option<Envelope>,
+        found: impl Fn(&mut Self) -> Option<Envelope>,
     ) -> Result<Option<Envelope>, Cause> {
         for _ in 0..TURNS {
             if let Some(envelope) = found(self) {
