@@ -48,3 +48,8 @@ find_package(Threads REQUIRED)
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED)
 target_link_libraries(accl-agent PRIVATE Threads::Threads MPI::MPI_CXX)
+
+add_executable(accl-mpi-endpoints mpi_endpoints.cpp)
+target_compile_features(accl-mpi-endpoints PRIVATE cxx_std_17)
+target_compile_options(accl-mpi-endpoints PRIVATE -Wall -Wextra)
+target_link_libraries(accl-mpi-endpoints PRIVATE Threads::Threads MPI::MPI_CXX)

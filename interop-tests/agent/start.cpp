@@ -18,6 +18,7 @@ void require(bool holds, const std::string &reason) {
 }
 
 // Upstream trades queue pairs through MPI, and takes each MPI rank to be the ACCL rank.
+// mpi_endpoints.cpp plays a CPU rank's part in that.
 bool mpi_world_is(const Json::Value &setup) {
   int rank = 0, size = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -36,7 +37,7 @@ void check_setup(const Options &options, const Json::Value &setup) {
   require(transport.rfind(transports.at(options.design), 0) == 0,
           "its agent has --design " + options.design + ", which cannot join the transport " + transport);
   require(options.design != "cyt_rdma" || mpi_world_is(setup),
-          "on cyt_rdma every rank must be an FPGA, with the agents under one mpirun in rank order");
+          "on cyt_rdma all ranks must be under one mpirun in rank order, with CPU ranks behind accl-mpi-endpoints");
   if (options.design == "udp" || options.design == "tcp") {
     const auto size = setup["rx_buffer_size"].asUInt64();
     const auto limit = std::min<Json::UInt64>(setup["rx_buffer_count"].asUInt64() * size, 4 << 20);

@@ -128,7 +128,13 @@ impl Rig {
                     let untapped = tapped.iter().map(|tapped| !tapped).collect();
                     let tap = |inner| -> Box<dyn Transport> {
                         if start.watched {
-                            Box::new(Tapped { inner, log: log.clone(), local, untapped })
+                            Box::new(Tapped {
+                                readdressed: cluster.transport == TransportKind::Verbs,
+                                inner,
+                                log: log.clone(),
+                                local,
+                                untapped,
+                            })
                         } else {
                             inner
                         }

@@ -81,12 +81,20 @@ pub(crate) struct Tapped {
     pub local: Node,
     /// By node: whether its messages are logged here.
     pub untapped: Vec<bool>,
+    /// Whether links put addresses of their own in offers (Q15), so that only the receiver can log them.
+    pub readdressed: bool,
+}
+
+impl Tapped {
+    fn is_readdressed(&self, header: &Header) -> bool {
+        self.readdressed && header.kind == Kind::Offer
+    }
 }
 
 impl Links for Tapped {
     fn send(&mut self, to: Node, header: &Header, payload: &[u8], hint: Hint) -> Result<Taken, LinkError> {
         let taken = self.inner.send(to, header, payload, hint)?;
-        if taken == Taken::All {
+        if taken == Taken::All && (self.untapped[to] || !self.is_readdressed(header)) {
             self.log.note((self.local, to), Some(*header), payload, None);
         }
         Ok(taken)
@@ -102,7 +110,7 @@ impl Links for Tapped {
 
     fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
         let header = self.inner.header(from)?;
-        if header.is_some() && self.untapped[from] {
+        if header.is_some_and(|header| self.untapped[from] || self.is_readdressed(&header)) {
             self.log.note((from, self.local), header, &[], None);
         }
         Ok(header)

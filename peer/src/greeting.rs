@@ -9,7 +9,7 @@ use accl_transports::{SwapError, Transport};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Cluster, Rdma, TransportKind};
+use crate::cluster::{Cluster, Rdma};
 use crate::{Error, ErrorKind, Result};
 
 /// Changes whenever ranks of two releases could not work together: with the `tuned` table, for one.
@@ -86,11 +86,7 @@ pub(crate) fn exchange(
 fn shared_settings(cluster: &Cluster) -> String {
     let mut cluster = cluster.clone();
     (cluster.timeout, cluster.linger, cluster.pacing_rate) = (Duration::from_secs(1), Duration::ZERO, 1);
-    cluster.rdma = Rdma::default();
-    // Ranks with and without an RDMA card speak one protocol (Q13).
-    if cluster.transport == TransportKind::Verbs {
-        cluster.transport = TransportKind::Roce;
-    }
+    (cluster.transport, cluster.rdma) = (cluster.transport.on_the_wire(), Rdma::default());
     cluster.to_toml()
 }
 

@@ -1,6 +1,10 @@
 //! From a cluster to a world communicator.
 
 use std::fmt;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 
 use accl_protocol::call::Call;
@@ -17,6 +21,9 @@ use crate::communicator::{self, Session};
 use crate::engine::Shared;
 use crate::greeting::Sharing;
 use crate::{Communicator, Error, ErrorKind, Result, greeting};
+
+/// The environment variable that names the socket of a program that exchanges RDMA endpoints.
+const ENDPOINTS_VARIABLE: &str = "ACCL_ENDPOINTS";
 
 /// Joins the cluster in `ACCL_CLUSTER`, as the rank that the launcher's variables name.
 pub fn init() -> Result<Communicator> {
@@ -41,6 +48,13 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
         TransportKind::Shm => accl_transports::shm::listen(&network),
         TransportKind::Tcp => accl_transports::tcp::listen(&network),
         TransportKind::Roce => accl_transports::roce::listen(&network, &cluster.rdma),
+        #[cfg(feature = "verbs")]
+        TransportKind::Verbs => accl_transports::verbs::listen(&network, &cluster.rdma),
+        #[cfg(not(feature = "verbs"))]
+        TransportKind::Verbs => {
+            let advice = "this build has no transport `verbs`; build with `--features verbs`, or use `roce`";
+            return Err(Error::new(ErrorKind::Config, advice));
+        }
         TransportKind::EmulatorTcp => emulator::listen(&network, Backend::Tcp),
         TransportKind::EmulatorUdp => emulator::listen(&network, Backend::Udp),
         TransportKind::EmulatorRdma => emulator::listen(&network, Backend::CytRdma),
@@ -75,6 +89,9 @@ impl Listener {
     }
 
     /// Reaches every other rank, and checks that the CPU ranks among them have the same cluster.
+    ///
+    /// If `ACCL_ENDPOINTS` is set and FPGAs are reached over RDMA, it first exchanges endpoints through
+    /// the program that set it. See `docs/rdma.md`.
     pub fn connect(self) -> Result<Communicator> {
         self.connect_through(|transport| transport)
     }
@@ -82,11 +99,16 @@ impl Listener {
     /// [`connect`](Self::connect), after which the rank uses the transport that `wrap` makes of its
     /// own: one that logs messages, for example.
     pub fn connect_through(
-        self,
+        mut self,
         wrap: impl FnOnce(Box<dyn Transport>) -> Box<dyn Transport>,
     ) -> Result<Communicator> {
-        let Self { cluster, rank, listening } = self;
+        let rank = self.rank;
         let context = |error: Error| error.within(format_args!("rank {rank}: start-up"));
+        let rdma = self.cluster.transport.on_the_wire() == TransportKind::Roce;
+        if let Some(path) = std::env::var_os(ENDPOINTS_VARIABLE).filter(|_| rdma && self.cluster.has_fpga()) {
+            self.exchange_through(path.as_ref()).map_err(context)?;
+        }
+        let Self { cluster, listening, .. } = self;
         let mut transport = listening.connect().map_err(|error| context(error.into()))?;
         let sharing = greeting::exchange(&cluster, rank, &mut *transport).map_err(|error| {
             transport.close();
@@ -96,6 +118,30 @@ impl Listener {
         let shared = Shared::new(cluster, rank, wrap(transport), &sharing)?;
         let core = &mut shared.engine.lock().core;
         Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank))
+    }
+
+    /// Sends a record for each rank to the Unix socket at `path`, and imports those that come back (Q6).
+    fn exchange_through(&mut self, path: &Path) -> Result<()> {
+        let mut records = vec![[0; ENDPOINT_BYTES]; self.cluster.ranks.len()];
+        let others: Vec<_> = (0..records.len()).filter(|&rank| rank != self.rank).collect();
+        for &rank in &others {
+            records[rank] = self.export_endpoint(rank)?;
+        }
+        let exchanged = UnixStream::connect(path).and_then(|mut socket| {
+            socket.set_read_timeout(Some(self.cluster.timeout))?;
+            socket.set_write_timeout(Some(self.cluster.timeout))?;
+            socket.write_all(records.as_flattened())?;
+            socket.shutdown(Shutdown::Write)?;
+            socket.read_exact(records.as_flattened_mut())
+        });
+        exchanged.map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => {
+                let message = format!("the FPGAs' hosts sent no endpoints within {:?}", self.cluster.timeout);
+                Error::new(ErrorKind::TimedOut, message)
+            }
+            _ => Error::from(error).within(format_args!("exchanging endpoints through {ENDPOINTS_VARIABLE}")),
+        })?;
+        others.into_iter().try_for_each(|rank| self.import_endpoint(rank, &records[rank]))
     }
 
     fn check_other(&self, rank: Rank) -> Result<()> {

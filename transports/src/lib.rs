@@ -16,6 +16,8 @@ mod swap;
 mod sys;
 pub mod tcp;
 pub mod udp;
+#[cfg(feature = "verbs")]
+pub mod verbs;
 mod watch;
 
 use std::io;

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{ErrorKind, Result};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use rustix::net::{self, RecvFlags, SendFlags};
@@ -27,7 +27,12 @@ pub fn tcp(connection: TcpStream) -> Socket {
 
 /// A UDP socket that sends datagrams of `segment` bytes, with offload both ways.
 pub fn udp(segment: usize) -> Socket {
-    let socket = Socket::from(UdpSocket::bind(ANY_PORT).unwrap());
+    udp_at(ANY_PORT, segment)
+}
+
+/// The same, at `address`.
+pub fn udp_at(address: impl ToSocketAddrs, segment: usize) -> Socket {
+    let socket = Socket::from(UdpSocket::bind(address).unwrap());
     socket.set_nonblocking(true).unwrap();
     socket.set_recv_buffer_size(4 << 20).unwrap();
     for (name, value) in [(libc::UDP_SEGMENT, segment as libc::c_int), (libc::UDP_GRO, 1)] {

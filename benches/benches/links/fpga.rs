@@ -26,10 +26,10 @@ const AHEAD: usize = 2;
 
 #[derive(Clone, Copy)]
 pub struct Case {
-    udp: bool,
-    sending: bool,
+    pub udp: bool,
+    pub sending: bool,
     /// A multiple of the word, so that no message is padded.
-    payload: usize,
+    pub payload: usize,
 }
 
 pub fn cases() -> impl Iterator<Item = Case> {
@@ -80,7 +80,7 @@ impl Case {
         [Box::new(sender), Box::new(receiver)]
     }
 
-    fn our_sender(self, mut links: Box<dyn Transport>) -> impl FnMut() + Send {
+    pub fn our_sender(self, mut links: Box<dyn Transport>) -> impl FnMut() + Send {
         let data = self.data();
         move || {
             for payload in data.chunks(self.payload) {
@@ -90,7 +90,7 @@ impl Case {
         }
     }
 
-    fn our_receiver(self, mut links: Box<dyn Transport>) -> impl FnMut() + Send {
+    pub fn our_receiver(self, mut links: Box<dyn Transport>) -> impl FnMut() + Send {
         let (expected, mut data) = (self.data(), vec![0; self.messages() * self.payload]);
         let mut checked = false;
         move || {
@@ -203,24 +203,24 @@ impl Case {
     }
 
     /// Batches in a round: fewer where each packet is a TCP segment, so that rounds take about as long.
-    fn batches(self) -> usize {
+    pub fn batches(self) -> usize {
         if self.sending && !self.udp { 24 } else { 200 }
     }
 
-    fn segment(self) -> usize {
+    pub fn segment(self) -> usize {
         PACKET.min(WORD + self.payload)
     }
 
-    fn messages(self) -> usize {
+    pub fn messages(self) -> usize {
         BATCH / self.payload
     }
 
-    fn header(self) -> Header {
+    pub fn header(self) -> Header {
         // Each real message has a header of its own, so neither side may encode it once for all.
         black_box(Header { count: self.payload as u32, ..Header::default() })
     }
 
-    fn data(self) -> Vec<u8> {
+    pub fn data(self) -> Vec<u8> {
         (0..self.messages() * self.payload).map(|at| (at % 251) as u8).collect()
     }
 }

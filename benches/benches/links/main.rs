@@ -5,6 +5,7 @@
 mod bare;
 mod fpga;
 mod pingpong;
+mod roce;
 
 use std::sync::Barrier;
 use std::time::Instant;
@@ -27,14 +28,10 @@ fn main() {
     let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
     println!("{:<30} {:>14} {:>14} {:>6} {:>7}", "case", "ours", "bare", "ratio", "target");
     for case in fpga::cases().filter(|case| case.to_string().contains(&filter)) {
-        let [ours, bare, ratio] = case.contest().run();
-        let [ours, bare] = [ours, bare].map(|seconds| case.round_bytes() as f64 / seconds / 1e9);
-        let verdict = verdict(1.0 / ratio >= 0.9);
-        println!(
-            "{:<30} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= 0.9 {verdict}",
-            case.to_string(),
-            1.0 / ratio
-        );
+        case.contest().print_speed(&case.to_string(), case.round_bytes());
+    }
+    for case in roce::cases().filter(|case| case.to_string().contains(&filter)) {
+        case.contest().print_speed(&case.to_string(), case.round_bytes());
     }
     let layers = [("library", pingpong::library as pingpong::Players), ("link", pingpong::link)];
     for (bytes, (layer, players)) in
@@ -53,6 +50,14 @@ fn main() {
 }
 
 impl Contest {
+    /// Runs a contest whose rounds each move `bytes`.
+    fn print_speed(self, name: &str, bytes: usize) {
+        let [ours, bare, ratio] = self.run();
+        let [ours, bare] = [ours, bare].map(|seconds| bytes as f64 / seconds / 1e9);
+        let verdict = verdict(1.0 / ratio >= 0.9);
+        println!("{name:<30} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= 0.9 {verdict}", 1.0 / ratio);
+    }
+
     /// The median seconds of our rounds and of the bare ones, and the median ratio of neighbouring rounds.
     fn run(mut self) -> [f64; 3] {
         let rounds: Vec<_> = (0..ROUNDS).map(|_| (round(&mut self.ours), round(&mut self.bare))).collect();

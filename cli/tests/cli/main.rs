@@ -5,6 +5,7 @@ mod call;
 mod check;
 mod compare;
 mod conform;
+mod endpoints;
 mod replay;
 mod run;
 

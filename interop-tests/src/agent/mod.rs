@@ -61,7 +61,7 @@ impl Setup {
         Self {
             version: VERSION,
             rank,
-            transport: cluster.transport.to_string(),
+            transport: cluster.transport.on_the_wire().to_string(),
             rx_buffer_count: cluster.firmware.rx_buffer_count,
             rx_buffer_size: cluster.firmware.rx_buffer_size,
             max_eager_bytes: cluster.firmware.max_eager_bytes,

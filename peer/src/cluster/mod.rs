@@ -158,6 +158,11 @@ pub enum TransportKind {
 }
 
 impl TransportKind {
+    /// The transport that other ranks see. Ranks of `verbs` and of `roce` can be in one cluster (Q13).
+    pub fn on_the_wire(self) -> Self {
+        if self == Self::Verbs { Self::Roce } else { self }
+    }
+
     /// Whether this is the network of upstream's emulator.
     pub fn is_emulator(self) -> bool {
         matches!(self, Self::EmulatorTcp | Self::EmulatorUdp | Self::EmulatorRdma)

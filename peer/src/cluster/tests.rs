@@ -77,6 +77,13 @@ bcast_flat_tree_max_ranks = 8
 reduce_flat_tree_max_ranks = 9
 reduce_flat_tree_max_bytes = 10
 
+[rdma]
+dialect = "standard"
+device = "mlx5_0"
+port = 2
+gid_index = 3
+window_size = 11
+
 [[rank]]
 kind = "fpga"
 address = "127.0.0.1:5500"
@@ -101,6 +108,10 @@ fn mistakes_in_a_file_name_their_line() {
         ("timeout = '0s'", "timeout must be above zero"),
         ("linger = '1000years'", "linger must be at most a year"),
         ("pacing_rate = 10", "pacing_rate is 10 bits a second"),
+        ("gid_index = 3", "line 1: gid_index belongs under [rdma]"),
+        ("[rdma]\ngid_index = 256", "line 2: gid_index: 256 is above 255"),
+        ("[rdma]\nport = 0", "ports count from 1"),
+        ("[rdma]\nwindow_size = '2G'", "must be from 1 byte to 1G"),
         ("rx_buffer_size = 64", "line 1: rx_buffer_size belongs under [firmware]"),
         ("[firmware]\ntimeout = '1s'", "line 2: timeout belongs at the top"),
         ("[firmware]\nfixed_faults = ['F1',\n'F99']", r#"line 3: fixed_faults: unknown value "F99""#),

@@ -58,8 +58,8 @@ impl<C: Connections> Listening for Starting<C> {
         if let Some(&node) = missing.first() {
             return Err(network.unusable(
                 node,
-                "this FPGA's endpoint was not imported; over RDMA a program must exchange endpoints with the \
-                 FPGA's host before it connects, as docs/rdma.md shows",
+                "this FPGA's endpoint was not imported; over RDMA a rank must exchange endpoints with the \
+                 FPGA's host: start it through accl-mpi-endpoints, or see docs/rdma.md",
             ));
         }
         let mut control = control.connect()?;

@@ -183,12 +183,19 @@ impl Links for Roce {
 
     /// Packets that have been sent once need nothing more from the caller, since `progress` repeats them.
     fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
-        let epoch = self.epoch;
-        if self.link(to)?.flush(epoch.elapsed())? {
-            return Ok(true);
+        let now = self.epoch.elapsed();
+        // The reply that seems overdue may be in the socket.
+        if self.link(to)?.connection.requester.deadline().is_some_and(|deadline| deadline <= now) {
+            self.drain();
         }
-        self.drain();
-        self.link(to)?.flush(epoch.elapsed())
+        for _ in 0..READS {
+            if self.link(to)?.flush(now)? {
+                return Ok(true);
+            } else if !self.receive() {
+                break;
+            }
+        }
+        Ok(false)
     }
 
     fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {

@@ -13,7 +13,7 @@ use crate::rdma::{Dialect, Operation};
 use crate::udp::port::{SEND_BYTES, SEND_DATAGRAMS};
 
 /// The most packets in flight. Towards Coyote it is what Coyote allows itself (Q10).
-const WINDOW: usize = 128;
+const WINDOW: usize = 2 * SEND_DATAGRAMS;
 const COYOTE_WINDOW: usize = 16;
 
 /// The packets in flight at the start, and the fewest that a gap leaves.
@@ -63,8 +63,8 @@ impl Requester {
         let limit = if path.dialect == Dialect::Coyote { COYOTE_WINDOW } else { WINDOW };
         Self {
             path,
-            // The ring loses up to a packet at its end, and another where its ends meet.
-            ring: vec![0; (limit + 2) * (path.mtu + OVERHEAD) + SEND_BYTES],
+            // Besides a window it holds the next send, and loses up to another at its end.
+            ring: vec![0; limit * (path.mtu + OVERHEAD) + 2 * SEND_BYTES],
             packets: VecDeque::with_capacity(limit + SEND_DATAGRAMS),
             psn,
             other_start,
@@ -86,7 +86,7 @@ impl Requester {
         let piece = if is_write { peer.max_send().max(MAX_WRITE) } else { peer.max_send() };
         let mut taken = Taken::Nothing;
         while self.cut < operation.len() {
-            let start = self.cut / piece * piece;
+            let start = if self.cut < piece { 0 } else { self.cut / piece * piece };
             let rest = (operation.len() - start).min(piece) - (self.cut - start);
             let (len, first) = (rest.min(mtu), self.cut == start);
             // Coyote states the length of the first packet (Q8).
@@ -119,10 +119,14 @@ impl Requester {
             // A lone packet shows whether the peer is back, and cannot be the one in many that is lost.
             (self.next, self.window.size, self.deadline) = (0, 1, None);
         }
-        let allowed = if self.paused { 0 } else { self.window.size.min(self.packets.len()) };
-        let mut run = self.packets.get(self.next).filter(|_| self.next < allowed)?.clone();
+        // Sends of half a window keep both ends busy, and a smaller one is not worth its system call.
+        let wanted = (self.packets.len() - self.next).min(self.window.size.div_ceil(2));
+        if wanted == 0 || self.paused || self.next + wanted > self.window.size {
+            return None;
+        }
+        let mut run = self.packets[self.next].clone();
         let segment = run.len();
-        for packet in self.packets.range(self.next + 1..allowed).take(SEND_DATAGRAMS - 1) {
+        for packet in self.packets.range(self.next + 1..self.next + wanted) {
             let follows = packet.start == run.end && run.len().is_multiple_of(segment);
             if !follows || packet.len() > segment || run.len() + packet.len() > SEND_BYTES {
                 break;
@@ -204,12 +208,14 @@ impl Requester {
 
     /// Adds a packet of `len` bytes, unless the unsent ones fill a send already.
     fn place(&mut self, len: usize) -> Option<Range<usize>> {
-        if self.packets.len() - self.sent == SEND_DATAGRAMS || self.unsent_bytes + len > SEND_BYTES {
+        let unsent = self.packets.len() - self.sent;
+        if unsent == self.window.limit / 2 || self.unsent_bytes + len > SEND_BYTES {
             return None;
         }
-        // The ring holds a window and a send, so the new packet cannot reach the oldest.
+        // The packets of one send stay together. The ring's size keeps them from reaching the oldest.
         let end = self.packets.back().map_or(0, |packet| packet.end);
-        let start = if end + len <= self.ring.len() { end } else { 0 };
+        let start =
+            if end + (if unsent == 0 { SEND_BYTES } else { len }) <= self.ring.len() { end } else { 0 };
         self.unsent_bytes += len;
         self.packets.push_back(start..start + len);
         Some(start..start + len)

@@ -2,10 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::{fmt, io};
 
 use rustix::fs::FallocateFlags;
 
@@ -19,6 +19,16 @@ pub struct Arena {
     mapping: OnceLock<Mapping>,
     /// The length of each free range, by its start.
     free: Mutex<BTreeMap<usize, usize>>,
+    registrar: Option<Arc<dyn Registrar>>,
+}
+
+/// Makes an [`Arena`]'s buffers known to a device.
+pub trait Registrar: fmt::Debug + Send + Sync {
+    /// Takes note of a new buffer. A failure is that of the allocation.
+    fn register(&self, bytes: &[u8]) -> io::Result<()>;
+
+    /// Forgets a buffer, registered or not, that is about to be freed.
+    fn deregister(&self, bytes: &[u8]);
 }
 
 /// Bytes in an [`Arena`], aligned to a page and zero at first.
@@ -32,10 +42,20 @@ pub struct ArenaBytes {
 impl Arena {
     /// An empty arena.
     pub fn new() -> io::Result<Arc<Self>> {
+        Self::with_registrar(None)
+    }
+
+    /// An empty arena that shows each of its buffers to `registrar`.
+    pub fn with_registrar(registrar: Option<Arc<dyn Registrar>>) -> io::Result<Arc<Self>> {
         let host = rustix::system::sysinfo();
         let len = pages(host.totalram as usize * host.mem_unit as usize);
         let file = memory::create("accl-peer buffers", len)?;
-        Ok(Arc::new(Self { file, mapping: OnceLock::new(), free: Mutex::new(BTreeMap::from([(0, len)])) }))
+        Ok(Arc::new(Self {
+            file,
+            mapping: OnceLock::new(),
+            free: Mutex::new(BTreeMap::from([(0, len)])),
+            registrar,
+        }))
     }
 
     /// Takes `len` bytes of memory.
@@ -52,7 +72,10 @@ impl Arena {
         rustix::fs::fallocate(&self.file, FallocateFlags::empty(), offset as u64, pages(len) as u64)?;
         free.remove(&offset);
         free.extend((room > pages(len)).then(|| (offset + pages(len), room - pages(len))));
-        Ok(ArenaBytes { arena: self.clone(), offset, len })
+        drop(free);
+        let bytes = ArenaBytes { arena: self.clone(), offset, len };
+        self.registrar.iter().try_for_each(|registrar| registrar.register(&bytes))?;
+        Ok(bytes)
     }
 
     pub(super) fn file(&self) -> BorrowedFd<'_> {
@@ -93,6 +116,7 @@ impl DerefMut for ArenaBytes {
 
 impl Drop for ArenaBytes {
     fn drop(&mut self) {
+        self.arena.registrar.iter().for_each(|registrar| registrar.deregister(self));
         let (mut start, mut len) = (self.offset, pages(self.len));
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         if rustix::fs::fallocate(&self.arena.file, punch, start as u64, len as u64).is_err() {

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use accl_protocol::Node;
 
 use crate::{Listening, Network, StartError, Transport};
-pub use arena::{Arena, ArenaBytes};
+pub use arena::{Arena, ArenaBytes, Registrar};
 use link::Shm;
 use memory::Mapping;
 
