@@ -48,10 +48,15 @@ impl Communicator {
         [&sending, &receiving]
             .into_iter()
             .try_for_each(|task| engine.core.admit(self.index(), &task.call))?;
-        let mut runs = [&mut sending, &mut receiving]
-            .map(|task| Run::issue(&mut engine.core, self.index(), task, false));
-        let ([sending, receiving], mut inputs, mut outputs) = (&mut runs, send.buffers(), recv.buffers());
-        let mut both = [Blocking::new(sending, &mut inputs), Blocking::new(receiving, &mut outputs)];
+        // The peer's time runs until the send leaves, so the recv is set up after it.
+        let (mut sending, mut inputs) =
+            (Run::issue(&mut engine.core, self.index(), &mut sending, false), send.buffers());
+        let mut sending = Blocking::new(&mut sending, &mut inputs);
+        let sent = sending.attempt(&mut engine) == Progress::Done;
+        let (mut receiving, mut outputs) =
+            (Run::issue(&mut engine.core, self.index(), &mut receiving, false), recv.buffers());
+        receiving.persistence = if sent { self.shared().persistence(&engine) } else { 0 };
+        let mut both = [sending, Blocking::new(&mut receiving, &mut outputs)];
         self.shared().wait(&mut engine, Patience::Unlimited, &mut both);
         let [sent, received] = both.map(Blocking::outcome);
         // The first to fail has the cause, and the other only says that the communicator is poisoned.
