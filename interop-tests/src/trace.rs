@@ -247,7 +247,7 @@ impl Trace {
             tuning: config.tuning,
             ..Firmware::default()
         };
-        let medium = Medium { rdma: self.backend == Backend::CytRdma, shared_memory: false };
+        let medium = Medium { rdma: self.backend == Backend::CytRdma, ..Medium::default() };
         Roster::new(seats.collect(), firmware, Family::Firmware, medium)
     }
 }

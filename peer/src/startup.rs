@@ -187,6 +187,8 @@ impl Cluster {
         use TransportKind::*;
         let medium = Medium {
             rdma: matches!(self.transport, Roce | Verbs | EmulatorRdma),
+            coyote: matches!(self.transport, Roce | Verbs)
+                && self.rdma.dialect == crate::cluster::Dialect::Coyote,
             shared_memory: matches!(self.transport, Auto | Shm),
         };
         Roster::new(seats.collect(), self.firmware.clone(), self.schedule, medium)

@@ -34,6 +34,8 @@ pub struct Seat {
 pub struct Medium {
     /// Links to FPGAs carry rendezvous, as only RDMA does (U1).
     pub rdma: bool,
+    /// They are Coyote's dialect of RoCE, which carries only whole groups of 4 bytes (F23).
+    pub coyote: bool,
     /// Ranks on one host talk through shared memory.
     pub shared_memory: bool,
 }

@@ -145,6 +145,8 @@ pub enum Fault {
     F21,
     /// A done overtakes its write inside the emulator.
     F22,
+    /// Coyote mangles a payload that is no multiple of 4 bytes.
+    F23,
     /// Rendezvous on TCP or UDP.
     U1,
     /// An alltoall with compression or streams.

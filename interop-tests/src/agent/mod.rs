@@ -34,6 +34,7 @@ pub struct Setup {
     pub version: u32,
     pub rank: Node,
     pub transport: String,
+    pub schedule: String,
     pub rx_buffer_count: usize,
     pub rx_buffer_size: usize,
     pub max_eager_bytes: usize,
@@ -59,6 +60,7 @@ impl Setup {
             max_segment_size: entry.max_segment_size,
         });
         Self {
+            schedule: cluster.schedule.to_string(),
             version: VERSION,
             rank,
             transport: cluster.transport.on_the_wire().to_string(),

@@ -36,6 +36,7 @@ impl CpuRank {
 
 impl Backer for CpuRank {
     fn setup(&mut self, setup: &Setup) -> Result<Device> {
+        self.cluster.schedule = setup.schedule.parse().map_err(HostError::failed)?;
         let own = Setup::new(&self.cluster, self.rank);
         if *setup != own {
             let [own, setup] = [&own, setup].map(|setup| serde_json::json!(setup));

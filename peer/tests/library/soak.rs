@@ -36,7 +36,9 @@ type Buffer = Box<dyn Elements>;
 #[test]
 fn random_calls_on_overlapping_communicators_are_exact() {
     let calls = std::env::var("ACCL_SOAK_CALLS").map_or(600, |calls| calls.parse().unwrap());
-    run(each_setup(8), |world| soak(&world, calls));
+    run(each_setup(8).chain([cluster(8, TransportKind::Roce, Family::Firmware)]), |world| {
+        soak(&world, calls)
+    });
 }
 
 #[test]

@@ -67,7 +67,7 @@ impl Inquiry<'_> {
 
     /// `leaked` counts what the receiver's receives leave in the queue of F7, up to and with these.
     fn datapath(&self, receive: Receive, leaked: usize) -> Verdict {
-        let (Receive { from, to, transfer, transfers, messages, .. }, firmware) =
+        let (Receive { from, to, transfer, bytes, transfers, messages, .. }, firmware) =
             (receive, self.roster.firmware());
         let segment = self.roster.segment(from, to, transfer);
         let ragged = transfer > segment && !segment.is_multiple_of(WORD);
@@ -77,6 +77,9 @@ impl Inquiry<'_> {
             )
         });
         self.refuse(Fault::F8, ragged, [from], align, loses)?;
+        if !self.roster.is_fpga(to) {
+            self.whole_words(transfer | bytes, [from])?;
+        }
         if self.call.op == Op::StreamPut {
             return Ok(());
         }

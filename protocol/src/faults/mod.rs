@@ -173,6 +173,14 @@ impl<'a> Inquiry<'a> {
         }
     }
 
+    /// Refuses a payload of `bytes` that Coyote could not carry between one of `ranks` and a CPU rank.
+    fn whole_words(&self, bytes: usize, ranks: impl IntoIterator<Item = Rank>) -> Verdict {
+        let ragged = self.roster.medium().coyote && !bytes.is_multiple_of(4);
+        self.refuse(Fault::F23, ragged, ranks, "put an even count of f16 in every message", || {
+            "would mangle a packet that is no multiple of 4 bytes".into()
+        })
+    }
+
     /// Refuses if `applies`, the firmware has `fault`, and one of `ranks` is an FPGA.
     fn refuse(
         &self,

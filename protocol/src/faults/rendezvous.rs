@@ -21,13 +21,16 @@ impl Inquiry<'_> {
             Op::Alltoall => "use RDMA, or a scatter from each rank",
             _ => "raise max_eager_bytes here and on the FPGA hosts",
         };
-        self.refuse(Fault::U1, !roster.medium().rdma, involved, advice, || {
+        self.refuse(Fault::U1, !roster.medium().rdma, involved.clone(), advice, || {
             let cause = match op {
                 Op::Barrier | Op::Alltoall => format!("every {op} is"),
                 _ => format!("{bytes} bytes are over max_eager_bytes ({limit}) and so"),
             };
             format!("would hang, since {cause} a rendezvous, which only RDMA carries")
         })?;
+        if op != Op::Barrier {
+            self.whole_words(bytes, involved)?;
+        }
         let reduce = if tree { Self::tree_reduce } else { Self::flat_reduce };
         match op {
             Op::Gather => self.gather(),

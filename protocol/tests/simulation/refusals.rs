@@ -120,6 +120,20 @@ fn f2_a_long_bcast_from_the_last_rank() {
 }
 
 #[test]
+fn f23_an_odd_count_of_f16_over_coyote() {
+    let coyote = |scene: Scene| scene.types(Types::all(F16)).with(|scene| scene.setup.medium.coyote = true);
+    let eager = coyote(Scene::new(3, Op::Bcast, 7, 1)).fpgas(|rank| rank != 0);
+    assert_eq!(eager.assert_refused(F23, &[1], "an even count", eager.count(8)), Some(6));
+    let rendezvous = coyote(Scene::new(3, Op::Bcast, 1001, 1));
+    rendezvous.assert_refused(F23, &[0, 1, 2], "an even count", rendezvous.count(1000));
+    // An even count may leave each rank an odd share.
+    let shares = coyote(Scene::new(3, Op::Allreduce, 42, 0)).fpgas(|rank| rank == 2);
+    assert_eq!(shares.fault(), None);
+    assert_eq!(shares.count(44).fault(), Some(F23));
+    eager.with(|scene| scene.setup.medium.coyote = false).assert_succeeds();
+}
+
+#[test]
 fn f3_gather_offers() {
     let scene = Scene::new(4, Op::Gather, 300, 1);
     scene.assert_refused(F3, &[1], "first or last rank", scene.with(|scene| scene.call.root = 3));

@@ -41,7 +41,7 @@ impl Setup {
             crowded: false,
             core: None,
         };
-        let medium = Medium { rdma: true, shared_memory: false };
+        let medium = Medium { rdma: true, ..Medium::default() };
         Self { seats: (0..size).map(seat).collect(), firmware: Firmware::default(), family, medium }
     }
 
