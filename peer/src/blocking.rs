@@ -7,7 +7,7 @@ use accl_protocol::group::Status;
 use accl_protocol::machine::{Buffers, Progress};
 
 use crate::engine::{Core, Engine, Patience, Run, Task, Waiter};
-use crate::{Borrowed, Communicator, Error, Input, Operation, Result, op};
+use crate::{Borrowed, Communicator, Error, ErrorKind, Input, Operation, Result, op};
 
 impl Communicator {
     /// Makes a call and waits for it, on this thread.
@@ -121,6 +121,11 @@ impl Waiter for Blocking<'_, '_> {
         })
     }
 
+    fn interrupt(&mut self, core: &mut Core) {
+        let interrupted = || Err(self.run.fail(core, Error::new(ErrorKind::Interrupted, "interrupted")));
+        self.outcome.get_or_insert_with(interrupted);
+    }
+
     fn runs(&self) -> [Option<&Run>; 2] {
         [self.outcome.is_none().then_some(self.run), None]
     }
@@ -137,6 +142,10 @@ impl Waiter for [Blocking<'_, '_>; 2] {
 
     fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Duration {
         self[0].check_deadline(core, now).min(self[1].check_deadline(core, now))
+    }
+
+    fn interrupt(&mut self, core: &mut Core) {
+        self.iter_mut().for_each(|one| one.interrupt(core));
     }
 
     fn runs(&self) -> [Option<&Run>; 2] {

@@ -50,6 +50,8 @@ pub enum ErrorKind {
     System,
     /// This rank has been closed.
     Closed,
+    /// The program ended the wait: see [`interruptible`](crate::interruptible).
+    Interrupted,
 }
 
 impl Error {

@@ -105,7 +105,7 @@ impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
 impl<I, O> Request<I, O> {
     /// Blocks until the call is over.
     pub fn wait(self) -> Result<Finished<I, O>, Failed<I, O>> {
-        self.drive(Patience::Unlimited);
+        while !self.drive(Patience::Unlimited) {}
         self.take()
     }
 

@@ -65,7 +65,11 @@ fn wait_for_one(requests: &[impl Pending]) {
         Patience::Within(TURN)
     };
     while ended(requests).next().is_none() {
-        shared.wait(&mut shared.engine.lock(), patience, &mut AnyOver(requests));
+        let over = shared.wait(&mut shared.engine.lock(), patience, &mut AnyOver(requests));
+        if !over && patience == Patience::Unlimited {
+            // It was interrupted.
+            return;
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use parking_lot::MutexGuard;
 
 use super::requests::settle;
 use super::{Core, Engine, Run, Shared};
+use crate::interrupt;
 
 /// Tries between looks at the clock, when spinning and when yielding.
 const TRIES_PER_LOOK: [u32; 2] = [8, 4];
@@ -41,6 +42,9 @@ pub(crate) trait Waiter {
     fn check_deadline(&mut self, _core: &mut Core, _now: Instant) -> Duration {
         Duration::MAX
     }
+
+    /// Ends the calls that only this thread can advance, since the wait is about to end.
+    fn interrupt(&mut self, _core: &mut Core) {}
 
     /// Whether it takes every message off the links, and so must wake for any.
     fn sweeps(&self) -> bool {
@@ -122,7 +126,7 @@ impl Shared {
             {
                 tries = 0;
                 let now = Instant::now();
-                let clock = clock.get_or_insert(Clock { start: now, idle: None, tidied: now });
+                let clock = clock.get_or_insert(Clock { start: now, idle: None, tidied: now, asked: now });
                 if shy {
                     engine.sleepers.shy -= 1;
                     clock.idle = now.checked_sub(AWAKE);
@@ -186,6 +190,14 @@ impl Shared {
             return Some(idle);
         }
         clock.tidied = now;
+        let hook = interrupt::hook();
+        if let Some(interrupted) = hook.filter(|_| now - clock.asked >= interrupt::PERIOD) {
+            clock.asked = now;
+            if MutexGuard::unlocked(engine, interrupted) {
+                waiter.interrupt(&mut engine.core);
+                return None;
+            }
+        }
         let Engine { core, requests, sleepers, .. } = &mut **engine;
         let relieve = waiter.sweeps()
             || waiter.runs().into_iter().flatten().chain(requests.heads()).any(Run::send_blocked);
@@ -201,7 +213,12 @@ impl Shared {
         if left.is_zero() {
             return None;
         } else if idle >= awake && clock.idle.is_some() && !next.is_zero() {
-            sleep(engine, waiter, relieve, next.min(left).min(LONGEST_SLEEP));
+            sleep(
+                engine,
+                waiter,
+                relieve,
+                next.min(left).min(hook.map_or(LONGEST_SLEEP, |_| interrupt::PERIOD)),
+            );
         }
         Some(idle)
     }
@@ -214,6 +231,8 @@ struct Clock {
     idle: Option<Instant>,
     /// The last housekeeping.
     tidied: Instant,
+    /// When the program was last asked whether to go on.
+    asked: Instant,
 }
 
 /// Sleeps, without the lock, until a link or another thread has news for any sleeper.

@@ -1,9 +1,9 @@
 //! Ranks that disagree, stay silent or leave.
 
-use accl_peer::ErrorKind::{Config, Mismatch, PeerLost, TimedOut};
+use accl_peer::ErrorKind::{Config, Interrupted, Mismatch, PeerLost, TimedOut};
 use accl_peer::Function::{Max, Sum};
 use accl_peer::cluster::{Cluster, TransportKind};
-use accl_peer::{Communicator, Family, Result, op};
+use accl_peer::{Communicator, Family, Result, interruptible, op, wait_any};
 
 use crate::rig::*;
 
@@ -142,4 +142,18 @@ fn a_shared_buffer_of_a_failed_send_is_never_delivered() {
     fails(first.send(&buffer, 1, 0), TimedOut, &["sending to rank 1"]);
     buffer.fill(1);
     fails(second.recv(&mut vec![0; 5000], 0, 0), PeerLost, &["one of its calls failed"]);
+}
+
+#[test]
+fn an_interruption_fails_a_blocking_call_and_leaves_a_request_running() {
+    for [first, second] in each_transport(2).map(|cluster| pair(&cluster)) {
+        let request = first.start(op::recv([0], 1, 0));
+        assert!(!interruptible(|| true, || request.wait_for(PATIENCE)));
+        assert_eq!(interruptible(|| true, || wait_any(&[&request])), None);
+        second.send([7], 0, 0).unwrap();
+        assert_eq!(request.wait().unwrap().output, [7]);
+
+        fails(interruptible(|| true, || first.barrier()), Interrupted, &["rank 0: barrier", "interrupted"]);
+        fails(first.send([1], 1, 0), Interrupted, &["the communicator failed earlier"]);
+    }
 }
