@@ -1,0 +1,124 @@
+//! Calls that run while the program does something else.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use pyo3::prelude::*;
+
+use crate::buffer::Operand;
+use crate::call::Inputs;
+use crate::error::{raise, seconds};
+use crate::wait::{drop_detached, waiting};
+
+type Running = accl_peer::Request<Inputs, Operand>;
+
+/// A call in progress. It keeps its buffers alive until it is over, even if it is dropped.
+#[pyclass(frozen, module = "accl_peer")]
+pub struct Request {
+    running: RwLock<Option<Running>>,
+    outcome: OnceLock<accl_peer::Result<(Duration, Option<accl_peer::Status>)>>,
+}
+
+#[pymethods]
+impl Request {
+    /// Waits for the call and raises its error, if any. A receive returns its status.
+    pub fn wait(&self, py: Python<'_>) -> PyResult<Option<Status>> {
+        self.settle(py, Duration::MAX)?;
+        let (_, status) = self.outcome.wait().clone().map_err(raise)?;
+        Ok(status.map(Status::from))
+    }
+
+    /// Says whether the call is over, after waiting up to `timeout` seconds for that.
+    #[pyo3(signature = (timeout = 0.0))]
+    fn test(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
+        self.settle(py, seconds(timeout)?)
+    }
+
+    /// The seconds from the call's issue to its end, once `wait` or `test` has seen it succeed.
+    #[getter]
+    fn duration(&self) -> Option<f64> {
+        Some(self.outcome.get()?.as_ref().ok()?.0.as_secs_f64())
+    }
+}
+
+impl Request {
+    /// Waits at most `limit`. If the call is then over, keeps its outcome and lets go of its buffers.
+    fn settle(&self, py: Python<'_>, limit: Duration) -> PyResult<bool> {
+        let (over, _buffers) = waiting(py, || {
+            let over = self.running.read_recursive().as_ref().is_none_or(|request| request.wait_for(limit));
+            let finished = over.then(|| self.running.write()).and_then(|mut running| {
+                let finished = running.take()?.wait();
+                let outcome = finished.as_ref().map(|finished| (finished.duration, finished.status));
+                self.outcome.get_or_init(|| outcome.map_err(|failed| failed.error.clone()));
+                Some(finished)
+            });
+            (over, finished)
+        })?;
+        Ok(over)
+    }
+}
+
+impl From<Running> for Request {
+    fn from(request: Running) -> Self {
+        Self { running: RwLock::new(Some(request)), outcome: OnceLock::new() }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.running.get_mut().take().into_iter().for_each(drop_detached);
+    }
+}
+
+/// Waits until one of `requests` is over, and returns its place; `None` if there is no request.
+#[pyfunction]
+pub fn wait_any(py: Python<'_>, requests: Vec<Py<Request>>) -> PyResult<Option<usize>> {
+    among(py, &requests, |running| {
+        running.iter().position(Option::is_none).or_else(|| accl_peer::wait_any(running))
+    })
+}
+
+/// Waits until one of `requests` is over, and returns the places of all that are.
+#[pyfunction]
+pub fn wait_some(py: Python<'_>, requests: Vec<Py<Request>>) -> PyResult<Vec<usize>> {
+    among(py, &requests, |running| {
+        if running.iter().all(Option::is_some) {
+            return accl_peer::wait_some(running);
+        }
+        (0..running.len()).filter(|&index| running[index].is_none_or(Running::test)).collect()
+    })
+}
+
+/// Applies `wait` to `requests`, in which those that have been settled are `None`.
+fn among<T: Send>(
+    py: Python<'_>,
+    requests: &[Py<Request>],
+    wait: fn(&[Option<&Running>]) -> T,
+) -> PyResult<T> {
+    waiting(py, || {
+        let guards = Vec::from_iter(requests.iter().map(|request| request.get().running.read_recursive()));
+        wait(&Vec::from_iter(guards.iter().map(|guard| guard.as_ref())))
+    })
+}
+
+/// The sender of a message, its tag, and its bytes on the wire.
+#[pyclass(frozen, get_all, module = "accl_peer")]
+pub struct Status {
+    source: usize,
+    tag: u32,
+    nbytes: usize,
+}
+
+#[pymethods]
+impl Status {
+    fn __repr__(&self) -> String {
+        format!("Status(source={}, tag={}, nbytes={})", self.source, self.tag, self.nbytes)
+    }
+}
+
+impl From<accl_peer::Status> for Status {
+    fn from(status: accl_peer::Status) -> Self {
+        Self { source: status.source, tag: status.tag, nbytes: status.bytes }
+    }
+}
