@@ -11,7 +11,7 @@ use accl_protocol::machine::Progress;
 
 use crate::communicator::Session;
 use crate::engine::{Core, Engine, Patience, Waiter};
-use crate::{Error, ErrorKind, Result};
+use crate::{Communicator, Error, ErrorKind, Result};
 
 /// The two queues of one stream id.
 ///
@@ -24,7 +24,25 @@ pub struct Stream {
     id: u8,
 }
 
+impl Communicator {
+    /// The stream whose sink holds this rank's earliest message, waiting at most `limit` for one.
+    ///
+    /// It takes nothing, so it suits a program that serves every id: see [`Stream::next_chunk`].
+    pub fn ready_stream(&self, limit: Duration) -> Result<Option<Stream>> {
+        let shared = self.shared();
+        let mut reader = Reader { take: |streams: &mut Streams| streams.oldest(), outcome: Ok(None) };
+        shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
+        let id = reader.outcome.map_err(|error| error.within(format_args!("rank {}: streams", shared.local)))?;
+        Ok(id.map(|id| self.stream(id)))
+    }
+}
+
 impl Stream {
+    /// The stream's id.
+    pub fn id(&self) -> u8 {
+        self.id
+    }
+
     /// Appends `elements` to the source. It never blocks.
     pub fn write<T: Element>(&self, elements: &[T]) -> Result<()> {
         self.write_bytes(bytemuck::cast_slice(elements))

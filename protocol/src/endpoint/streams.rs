@@ -65,6 +65,12 @@ impl Streams {
         Some(StreamChunk { sender: self.read(id, &mut bytes)?, bytes })
     }
 
+    /// The id of the stream that holds the earliest message of all.
+    pub fn oldest(&self) -> Option<u8> {
+        let fronts = self.queues.iter().filter_map(|(key, queue)| Some((queue.messages.front()?, key.0)));
+        fronts.min().map(|(_, id)| id)
+    }
+
     /// The bytes that wait in all streams.
     pub fn cost(&self) -> usize {
         self.bytes
