@@ -43,6 +43,9 @@ pub struct SubsetOptions {
     pub kept_apart: bool,
     /// The schedules to use if there is no FPGA, in place of the cluster file's.
     pub schedule: Option<Family>,
+    /// How many communicators with the same members come before this one, the world included (X1).
+    /// Ranks that state it may create communicators in any order. By default it is counted.
+    pub generation: Option<u64>,
 }
 
 impl SubsetOptions {
@@ -54,6 +57,11 @@ impl SubsetOptions {
     /// Sets [`schedule`](Self::schedule).
     pub fn schedule(self, family: Family) -> Self {
         Self { schedule: Some(family), ..self }
+    }
+
+    /// Sets [`generation`](Self::generation).
+    pub fn generation(self, generation: u64) -> Self {
+        Self { generation: Some(generation), ..self }
     }
 }
 
@@ -149,7 +157,7 @@ impl Communicator {
                 .try_for_each(|other| faults::check_overlap(&roster, other));
             exposed.map_err(|refusal| Error::refused(*refusal).within(&context))?;
         }
-        Ok(Self::new(self.0.session.clone(), core, roster, rank))
+        Ok(Self::new(self.0.session.clone(), core, roster, rank, options.generation))
     }
 
     /// A buffer of `len` zeros that the ranks on this host read in place, which saves a copy.
@@ -174,9 +182,15 @@ impl Communicator {
         self.shared().close()
     }
 
-    pub(crate) fn new(session: Arc<Session>, core: &mut Core, roster: Roster, rank: Rank) -> Self {
+    pub(crate) fn new(
+        session: Arc<Session>,
+        core: &mut Core,
+        roster: Roster,
+        rank: Rank,
+        generation: Option<u64>,
+    ) -> Self {
         let roster = Arc::new(roster);
-        Self(Arc::new(Handle { index: core.add(roster.clone(), rank), session, roster, rank }))
+        Self(Arc::new(Handle { index: core.add(roster.clone(), rank, generation), session, roster, rank }))
     }
 
     #[inline]

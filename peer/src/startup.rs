@@ -117,7 +117,7 @@ impl Listener {
         let roster = cluster.seated(|node| sharing[node]);
         let shared = Shared::new(cluster, rank, wrap(transport), &sharing)?;
         let core = &mut shared.engine.lock().core;
-        Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank))
+        Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank, None))
     }
 
     /// Sends a record for each rank to the Unix socket at `path`, and imports those that come back (Q6).

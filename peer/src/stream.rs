@@ -32,7 +32,8 @@ impl Communicator {
         let shared = self.shared();
         let mut reader = Reader { take: |streams: &mut Streams| streams.oldest(), outcome: Ok(None) };
         shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
-        let id = reader.outcome.map_err(|error| error.within(format_args!("rank {}: streams", shared.local)))?;
+        let id =
+            reader.outcome.map_err(|error| error.within(format_args!("rank {}: streams", shared.local)))?;
         Ok(id.map(|id| self.stream(id)))
     }
 }

@@ -163,12 +163,12 @@ impl Shared {
 
 impl Core {
     /// Adds a communicator with one user, and returns its index.
-    pub fn add(&mut self, roster: Arc<Roster>, rank: usize) -> usize {
-        let generation =
+    pub fn add(&mut self, roster: Arc<Roster>, rank: usize, generation: Option<u64>) -> usize {
+        let counted =
             self.generations.entry(roster.seats().iter().map(|seat| seat.node).collect()).or_default();
         let order = Order::new(&roster);
-        let mut group = Group::new(roster, rank, *generation);
-        *generation += 1;
+        let mut group = Group::new(roster, rank, generation.unwrap_or(*counted));
+        *counted += 1;
         self.comms.iter_mut().flatten().for_each(|other| group.overlap(&mut other.group));
         let index = self.comms.iter().position(Option::is_none).unwrap_or_else(|| {
             self.comms.push(None);
