@@ -1,5 +1,7 @@
 //! A set of ranks that make calls together.
 
+mod registers;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +29,7 @@ pub struct Communicator(Arc<Handle>);
 struct Handle {
     session: Arc<Session>,
     index: usize,
+    /// As it was created. The engine has the firmware settings that are in force.
     roster: Arc<Roster>,
     rank: Rank,
 }
@@ -114,7 +117,7 @@ impl Communicator {
     ///
     /// It has no side effect: a refusal here does not poison the communicator.
     pub fn check(&self, call: &Call) -> Result<Algorithm> {
-        check(&self.0.roster, self.rank(), call)
+        check(&self.current_roster(), self.rank(), call)
     }
 
     /// The communicator of `ranks` of this one, numbered in the order given.
@@ -133,7 +136,7 @@ impl Communicator {
     /// [`subset`](Self::subset), with options.
     pub fn subset_with(&self, ranks: &[Rank], options: SubsetOptions) -> Result<Self> {
         let (parent, context) =
-            (&self.0.roster, format!("rank {}: a communicator of ranks {ranks:?}", self.rank()));
+            (self.current_roster(), format!("rank {}: a communicator of ranks {ranks:?}", self.rank()));
         let invalid = |reason: String| Error::new(ErrorKind::Invalid, reason).within(&context);
         let mut seen = vec![false; parent.size()];
         for &rank in ranks {

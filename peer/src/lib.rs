@@ -53,7 +53,7 @@ pub use accl_protocol::element::{DType, Element, Function, bf16, f16};
 pub use accl_protocol::endpoint::StreamChunk;
 pub use accl_protocol::failure::Cause;
 pub use accl_protocol::faults::Refusal;
-pub use accl_protocol::group::Status;
+pub use accl_protocol::group::{Sequence, Status};
 pub use accl_protocol::header::TAG_ANY;
 pub use accl_protocol::layout::Layout;
 pub use accl_protocol::schedule::Algorithm;

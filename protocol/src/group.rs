@@ -10,6 +10,7 @@ use crate::failure::Cause;
 use crate::header::{Header, TAG_ANY};
 use crate::links::Links;
 use crate::roster::Roster;
+use crate::settings::Firmware;
 
 /// The next eager sequence numbers between this rank and one other (H5).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -104,6 +105,11 @@ impl Group {
         &self.roster
     }
 
+    /// See [`Roster::set_firmware`].
+    pub fn set_firmware(&mut self, firmware: &Firmware, max_segment_sizes: &[usize]) {
+        Arc::make_mut(&mut self.roster).set_firmware(firmware, max_segment_sizes);
+    }
+
     /// This rank.
     #[inline]
     pub fn rank(&self) -> Rank {
@@ -155,6 +161,12 @@ impl Group {
             Some(next) if source == from => Err(Cause::Tag { expected: tag, arrived: next.tag }),
             _ => Ok(None),
         }
+    }
+
+    /// The sequence numbers of sends to `rank` and receives from it, whichever channel they take.
+    pub fn pair_sequence(&mut self, rank: Rank) -> &mut Sequence {
+        let channel = if self.roster.matches(self.rank, rank) { Channel::Matched } else { Channel::Firmware };
+        &mut self.sequences[rank][channel as usize]
     }
 
     /// Notes the FPGAs that have the same rank in both communicators.

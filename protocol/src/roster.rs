@@ -97,6 +97,12 @@ impl Roster {
         &self.firmware
     }
 
+    /// Replaces the FPGAs' settings, and each rank's `max_segment_size`.
+    pub fn set_firmware(&mut self, firmware: &Firmware, max_segment_sizes: &[usize]) {
+        self.firmware.clone_from(firmware);
+        self.seats.iter_mut().zip(max_segment_sizes).for_each(|(seat, &size)| seat.max_segment_size = size);
+    }
+
     /// The schedules in use.
     #[inline]
     pub fn family(&self) -> Family {

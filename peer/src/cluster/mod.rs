@@ -39,6 +39,7 @@ pub use builder::ClusterBuilder;
 pub use error::ClusterError;
 pub use preset::Preset;
 pub use rank::{RankClaim, rank_from_env};
+pub(crate) use validate::check_sizes;
 
 /// The environment variable that names the cluster file.
 pub const CLUSTER_VARIABLE: &str = "ACCL_CLUSTER";

@@ -75,7 +75,8 @@ fn times_and_rate(cluster: &Cluster) -> Result<(), String> {
     )
 }
 
-fn firmware(firmware: &Firmware) -> Result<(), String> {
+/// What schedules need of the firmware's settings, and of these segment sizes.
+pub(crate) fn check_sizes(firmware: &Firmware, max_segment_sizes: &[usize]) -> Result<(), String> {
     let &Firmware { rx_buffer_count, rx_buffer_size, max_eager_bytes, max_rendezvous_bytes, .. } = firmware;
     require!(rx_buffer_count > 0, "rx_buffer_count must be at least 1")?;
     require!(
@@ -86,6 +87,12 @@ fn firmware(firmware: &Firmware) -> Result<(), String> {
     holds_an_element("rx_buffer_size", rx_buffer_size)?;
     fits_a_register("max_eager_bytes", max_eager_bytes)?;
     fits_a_register("max_rendezvous_bytes", max_rendezvous_bytes)?;
+    max_segment_sizes.iter().try_for_each(|&bytes| holds_an_element("max_segment_size", bytes))
+}
+
+fn firmware(firmware: &Firmware) -> Result<(), String> {
+    check_sizes(firmware, &[])?;
+    let &Firmware { rx_buffer_size, max_eager_bytes, max_rendezvous_bytes, .. } = firmware;
     const ADVICE: &str = "the firmware rejects that, so set both to what the FPGA hosts pass to initialize()";
     require!(
         max_eager_bytes >= rx_buffer_size,

@@ -197,6 +197,15 @@ impl Core {
         &mut comm(&mut self.comms, index).group
     }
 
+    /// Whether a communicator that has a handle also has calls that are not over.
+    pub fn is_busy(&mut self, index: usize) -> bool {
+        comm(&mut self.comms, index).users > 1
+    }
+
+    pub fn abandon(&mut self, index: usize, error: Error) {
+        comm(&mut self.comms, index).poison.get_or_insert(error);
+    }
+
     #[inline]
     pub fn check_open(&self) -> Result<()> {
         if self.closed { Err(Error::new(ErrorKind::Closed, "this rank has been closed")) } else { Ok(()) }

@@ -302,7 +302,7 @@ impl Sleepers {
 }
 
 impl Engine {
-    /// Tells sleeping threads that the program has written to a stream.
+    /// Tells sleeping threads that the program has written to a stream, or given up a communicator.
     pub fn announce(&mut self) {
         self.sleepers.ring();
     }

@@ -11,6 +11,7 @@ mod matching;
 mod mixed;
 mod processes;
 mod reductions;
+mod registers;
 mod requests;
 mod rig;
 mod soak;
