@@ -8,7 +8,7 @@ use accl_protocol::settings::Tuning;
 use serde::{Deserialize, Serialize};
 
 /// One request (Z7). On the wire it is a JSON object whose `type` is a number.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "type")]
 #[allow(missing_docs, reason = "Z7 describes each field")]
 pub enum Request {
@@ -46,10 +46,53 @@ impl Request {
 
     /// Reads a request.
     pub fn decode(json: &[u8]) -> serde_json::Result<Self> {
-        let mut object: serde_json::Map<_, _> = serde_json::from_slice(json)?;
-        object.entry("type").and_modify(|number| *number = number.to_string().into());
-        serde_json::from_value(object.into())
+        use serde::de::Error;
+        // Serde would also take a list for the fields in order.
+        if !json.trim_ascii_start().starts_with(b"{") {
+            return Err(Error::custom("a request must be a JSON object"));
+        }
+        let Fields { r#type, addr, len, host, ctrl_id } = serde_json::from_slice(json)?;
+        let host = matches!(host, Some(Flag::Bool(true) | Flag::Number(1..)));
+        let (addr, len) =
+            (|| addr.ok_or(Error::missing_field("addr")), || len.ok_or(Error::missing_field("len")));
+        let word = || u32::try_from(addr()?).map_err(Error::custom);
+        Ok(match r#type {
+            0 => Self::ReadWord { addr: word()? },
+            1 => Self::WriteWord { addr: word()?, wdata: serde_json::from_slice::<Written<_>>(json)?.wdata },
+            2 => Self::Read { addr: addr()?, len: len()?, host },
+            3 => {
+                // The driver writes null for no bytes.
+                let Written::<Option<_>> { wdata } = serde_json::from_slice(json)?;
+                Self::Write { addr: addr()?, wdata: wdata.unwrap_or_default(), host }
+            }
+            4 => Self::Allocate { addr: addr()?, len: len()?, host },
+            5 => Self::Start(serde_json::from_slice(json)?),
+            6 => Self::Poll { ctrl_id: ctrl_id.unwrap_or(0) },
+            other => return Err(Error::custom(format!("there is no request of type {other}"))),
+        })
     }
+}
+
+/// A first look at a request. A tagged enum would hold all of it as values, at 32 bytes for each byte.
+#[derive(Deserialize)]
+struct Fields {
+    r#type: u32,
+    addr: Option<u64>,
+    len: Option<usize>,
+    host: Option<Flag>,
+    ctrl_id: Option<u32>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Flag {
+    Bool(bool),
+    Number(u32),
+}
+
+#[derive(Deserialize)]
+struct Written<T> {
+    wdata: T,
 }
 
 /// The answer to a request (Z7).
@@ -76,6 +119,7 @@ pub enum Data {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "Z9 describes each field")]
 pub struct Arguments {
+    #[serde(default)]
     pub ctrl_id: u32,
     pub scenario: u8,
     pub count: u32,
@@ -198,6 +242,32 @@ pub mod layout {
             [entry.ip, entry.port, entry.inbound, entry.outbound, entry.session, entry.max_segment_size]
         };
         [ranks.len() as u32, rank as u32].into_iter().chain(ranks.iter().flat_map(words)).collect()
+    }
+
+    /// The local rank and the entries of the [`communicator`] that `words` starts with, if it is whole.
+    pub fn read_communicator(words: &[u32]) -> Option<(usize, impl ExactSizeIterator<Item = RankEntry>)> {
+        let (&[size, rank], rest) = words.split_first_chunk()?;
+        let entry = |&[ip, port, inbound, outbound, session, max_segment_size]: &[u32; 6]| RankEntry {
+            ip,
+            port,
+            inbound,
+            outbound,
+            session,
+            max_segment_size,
+        };
+        Some((rank as usize, rest.as_chunks().0.get(..size as usize)?.iter().map(entry)))
+    }
+
+    /// The reverse of [`tuning`].
+    pub fn read_tuning(words: [u32; 5]) -> Tuning {
+        let [fanin, gather_bytes, bcast_ranks, reduce_ranks, reduce_bytes] = words.map(|word| word as usize);
+        Tuning {
+            gather_flat_tree_max_fanin: fanin,
+            gather_flat_tree_max_bytes: gather_bytes,
+            bcast_flat_tree_max_ranks: bcast_ranks,
+            reduce_flat_tree_max_ranks: reduce_ranks,
+            reduce_flat_tree_max_bytes: reduce_bytes,
+        }
     }
 
     /// Whether communicators of these sizes, the world's included, fit beside the receive buffers.

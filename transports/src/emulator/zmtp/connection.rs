@@ -11,6 +11,8 @@ use crate::Watch;
 /// The longest message that is received. The emulator's JSON takes up to ten bytes for one.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
+/// The longest request, which holds a whole buffer of a driver's.
+const MAX_REQUEST_BYTES: usize = 1 << 30;
 const MAX_FRAMES: usize = 16;
 const READ: usize = 32 << 10;
 /// On loopback a connection is made or refused at once, unless the listener's queue is full.
@@ -268,6 +270,10 @@ impl Role {
 
     /// The longest message. A publisher receives only subscriptions.
     fn limit(self) -> usize {
-        if self == Self::Pub { 1024 } else { MAX_MESSAGE_BYTES }
+        match self {
+            Self::Pub => 1024,
+            Self::Rep => MAX_REQUEST_BYTES,
+            Self::Sub | Self::Req => MAX_MESSAGE_BYTES,
+        }
     }
 }
