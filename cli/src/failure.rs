@@ -1,7 +1,7 @@
 //! How a command ends badly: a message and an exit status.
 
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use accl_interop::rig::RigError;
@@ -43,6 +43,15 @@ impl Failure {
             Self::Failed(message) | Self::Refused(message) => Some(message),
             Self::Reported(_) => None,
         }
+    }
+
+    /// Prints the message, and returns the exit status.
+    pub fn report(self) -> ExitCode {
+        if let Some(message) = self.message() {
+            // One write, so that the lines of several ranks do not mix. If it fails, the status still tells.
+            let _ = io::stderr().write_all(format!("error: {message}\n").as_bytes());
+        }
+        self.status()
     }
 
     /// The exit status of the process.

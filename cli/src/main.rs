@@ -9,7 +9,7 @@ mod destination;
 mod failure;
 mod launch;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -38,13 +38,7 @@ fn main() -> ExitCode {
     let command = Cli::parse().command;
     match start_logging().and_then(|()| command.run()) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            if let Some(message) = failure.message() {
-                // One write, so that the lines of several ranks do not mix. If it fails, the status still tells.
-                let _ = io::stderr().write_all(format!("error: {message}\n").as_bytes());
-            }
-            failure.status()
-        }
+        Err(failure) => failure.report(),
     }
 }
 

@@ -226,7 +226,8 @@ impl Connection {
                 let theirs = String::from_utf8_lossy(
                     frame::property(properties, frame::SOCKET_TYPE).unwrap_or_default(),
                 );
-                if theirs.trim_start_matches('X') != self.role.counterpart().name() {
+                let dealer = self.role == Role::Rep && theirs == "DEALER";
+                if theirs.trim_start_matches('X') != self.role.counterpart().name() && !dealer {
                     let expected = self.role.counterpart().name();
                     return Err(malformed(format!("its ZeroMQ socket is {theirs:?}; expected {expected}")));
                 }
