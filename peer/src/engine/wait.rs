@@ -68,6 +68,13 @@ pub(crate) enum Patience {
     Within(Duration),
 }
 
+impl Patience {
+    /// See [`SPIN`]. A short wait yields in its second half, or it would never let the peer run.
+    fn spin(self) -> Duration {
+        if let Self::Within(limit) = self { SPIN.min(limit / 2) } else { SPIN }
+    }
+}
+
 /// The threads that sleep on the links.
 pub(super) struct Sleepers {
     asleep: Vec<Arc<Bell>>,
@@ -132,7 +139,7 @@ impl Shared {
                     clock.idle = now.checked_sub(AWAKE);
                 }
                 match self.look(engine, patience, waiter, clock, now) {
-                    Some(idle) => yielding = self.crowded || !caller || idle >= SPIN,
+                    Some(idle) => yielding = self.crowded || !caller || idle >= patience.spin(),
                     None => break waiter.attempt(engine) == Progress::Done,
                 }
             }
