@@ -56,7 +56,7 @@ impl TunedAlgorithm {
             (Barrier, Crowded) if !grouped => (flat, K),
             (Barrier, _) => (Doubling, K),
 
-            (Allreduce, Memory) if size == 2 && bytes <= 128 * K => (Exchange, 64 * K),
+            (Allreduce, Memory) if size == 2 && bytes <= 4 * M => (Exchange, 64 * K),
             (Allreduce, Memory) if grouped && bytes <= 128 * K => (Doubling, 64 * K),
             (Allreduce, Memory) if size <= 8 && whole <= 16 * K => (Exchange, 64 * K),
             (Allreduce, Memory) if bytes <= 2 * K => (Doubling, 64 * K),
