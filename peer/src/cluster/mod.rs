@@ -154,7 +154,7 @@ pub enum TransportKind {
     Roce,
     /// RDMA through libibverbs.
     Verbs,
-    /// QUIC, for CPU ranks only.
+    /// Reserved for QUIC between CPU ranks. Start-up refuses it.
     Quic,
 }
 
