@@ -36,8 +36,11 @@ fn reductions(criterion: &mut Criterion) {
     let kernels = DType::VARIANTS
         .iter()
         .flat_map(|&dtype| Function::VARIANTS.iter().map(move |&function| (dtype, function)));
-    let nearest =
-        kernels.map(|(dtype, function)| Arithmetic { dtype, function, rounding: Rounding::Nearest });
+    let nearest = kernels.filter(|(_, function)| !function.is_custom()).map(|(dtype, function)| Arithmetic {
+        dtype,
+        function,
+        rounding: Rounding::Nearest,
+    });
     for arithmetic in
         nearest.chain([Arithmetic { dtype: DType::F16, function: Function::Sum, rounding: Rounding::Zero }])
     {
