@@ -63,8 +63,9 @@ impl Communicator {
         engine.core.poison(self.index()).filter(|_| sent.is_err() || received.is_err()).map_or(received, Err)
     }
 
+    /// As [`run`](Self::run), and returns what a recv has received. For other calls that means nothing.
     #[inline(always)]
-    fn run_reporting<I: Input, O: Borrowed>(&self, mut operation: Operation<I, O>) -> Result<Status> {
+    pub fn run_reporting<I: Input, O: Borrowed>(&self, mut operation: Operation<I, O>) -> Result<Status> {
         // Tasks and runs stay where they were built: moving them is a measurable part of a small call.
         let mut task = self.resolve(&mut operation);
         self.block_on(task.as_mut().map_err(|error| Error::clone(error))?, &mut operation.buffers())

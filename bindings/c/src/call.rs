@@ -63,16 +63,10 @@ pub unsafe extern "C" fn accl_run(
         let (comm, described) = (communicator(comm)?, required(call, "call")?);
         // SAFETY: the header asks for pointers that are valid until the call is over.
         let (call, inputs, mut output, extras) = unsafe { described.prepare(comm) }?;
-        if call.op != Op::Recv || status.is_none() {
-            return Ok(comm.run(extras.apply(Operation::new(call, &inputs, &mut output)))?);
+        let received = comm.run_reporting(extras.apply(Operation::new(call, &inputs, &mut output)))?;
+        if call.op == Op::Recv {
+            offer(status, received.into());
         }
-        let received = match (call.types.compressed(), call.up_to) {
-            (false, false) => comm.recv(&mut output, call.peer, call.tag)?.into(),
-            (false, true) => comm.recv_up_to(&mut output, call.peer, call.tag)?.into(),
-            // Of a compressed receive, only a request has the status.
-            (true, _) => accl_request(comm.start(Operation::new(call, inputs, output))).finish()?,
-        };
-        offer(status, received);
         Ok(())
     })
 }
