@@ -35,14 +35,21 @@ pub struct Flow {
 pub struct Log(Arc<Mutex<(Traffic, u64)>>);
 
 impl Log {
-    /// Takes what has been seen.
+    /// Takes what has been seen, but for notices (X8), which depend on timing and belong to no call.
     pub fn take(&self) -> Traffic {
-        std::mem::take(&mut *self.0.lock()).0
+        let mut traffic = std::mem::take(&mut *self.0.lock()).0;
+        traffic.retain(|_, flow| {
+            flow.messages.retain(|message| message.header.kind != Kind::Notice);
+            !flow.messages.is_empty() || !flow.packets.is_empty()
+        });
+        traffic
     }
 
     /// Whether `link` has carried this many whole messages.
     pub fn has(&self, link: (Node, Node), count: usize) -> bool {
-        let whole = |message: &&Message| message.payload.len() == message.header.payload_len();
+        let whole = |message: &&Message| {
+            message.header.kind != Kind::Notice && message.payload.len() == message.header.payload_len()
+        };
         self.0.lock().0.get(&link).map_or(0, |flow| flow.messages.iter().filter(whole).count()) >= count
     }
 
@@ -149,8 +156,8 @@ impl Transport for Tapped {
         self.inner.lossy()
     }
 
-    fn close(&mut self) {
-        self.inner.close();
+    fn close(&mut self, limit: Duration) {
+        self.inner.close(limit);
     }
 }
 

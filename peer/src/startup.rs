@@ -18,7 +18,7 @@ use accl_transports::{Listening, Member, Network, Transport};
 
 use crate::cluster::{self, Cluster, TransportKind};
 use crate::communicator::{self, Session};
-use crate::engine::Shared;
+use crate::engine::{HASTY, Shared};
 use crate::greeting::Sharing;
 use crate::{Communicator, Error, ErrorKind, Result, greeting};
 
@@ -111,7 +111,7 @@ impl Listener {
         let Self { cluster, listening, .. } = self;
         let mut transport = listening.connect().map_err(|error| context(error.into()))?;
         let sharing = greeting::exchange(&cluster, rank, &mut *transport).map_err(|error| {
-            transport.close();
+            transport.close(cluster.timeout.min(HASTY));
             context(error)
         })?;
         let roster = cluster.seated(|node| sharing[node]);

@@ -57,6 +57,8 @@ pub enum Kind {
     Done = 3,
     /// The first message between two CPU ranks (X2).
     Hello = 0x80,
+    /// Word from a CPU rank that one of its calls is stuck, or has failed (X8).
+    Notice = 0x81,
 }
 
 /// What CPU ranks tell each other about the call behind a message (X1).

@@ -1,6 +1,7 @@
 //! Shared memory within a host and TCP between hosts, for CPU ranks.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::header::Header;
@@ -87,7 +88,7 @@ impl Transport for Both<Box<dyn Transport>> {
         self.parts[1].arena()
     }
 
-    fn close(&mut self) {
-        self.parts.iter_mut().rev().for_each(|part| part.close());
+    fn close(&mut self, limit: Duration) {
+        self.parts.iter_mut().rev().for_each(|part| part.close(limit));
     }
 }

@@ -56,8 +56,9 @@ pub trait Transport: Links + Send {
         None
     }
 
-    /// Ends every link without losing what was flushed, after [`Network::linger`] if there is an FPGA.
-    fn close(&mut self);
+    /// Ends every link, after [`Network::linger`] if there is an FPGA. What was flushed is not lost,
+    /// unless its receiver has not taken it within `limit`.
+    fn close(&mut self, limit: Duration);
 }
 
 /// A transport that holds its address and has not yet reached the other ranks.
@@ -83,7 +84,7 @@ pub struct Network {
     pub local: Node,
     /// Every rank, in order.
     pub members: Vec<Member>,
-    /// The deadline for start-up and for closing.
+    /// The deadline for start-up.
     pub timeout: Duration,
     /// How long links to FPGAs stay open at the end.
     pub linger: Duration,

@@ -236,7 +236,7 @@ impl Transport for Wire {
         self.inner.watch(reading, watch);
     }
 
-    fn close(&mut self) {
-        self.inner.close();
+    fn close(&mut self, limit: std::time::Duration) {
+        self.inner.close(limit);
     }
 }

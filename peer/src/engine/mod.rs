@@ -35,6 +35,9 @@ pub(crate) use run::{Run, Task};
 use wait::Sleepers;
 pub(crate) use wait::{Patience, Waiter};
 
+/// How long a rank that closes after a failure waits for others to take what it has sent.
+pub(crate) const HASTY: Duration = Duration::from_millis(500);
+
 /// The engine, and what can be read without its lock.
 pub(crate) struct Shared {
     pub engine: Mutex<Engine>,
@@ -154,7 +157,7 @@ impl Shared {
         let unseen = requests.take_unseen_failure();
         requests.advance(core);
         sleepers.ring();
-        core.transport.close();
+        core.transport.close(self.cluster.timeout);
         requests::settle(&mut engine);
         self.stop_background(engine);
         unseen.map_or(Ok(()), Err)

@@ -174,7 +174,9 @@ impl Peer {
             Kind::Write if !self.windows.iter().any(inside) => {
                 return Err(Cause::StrayWrite { address, len });
             }
-            Kind::Hello => return Err(LinkError::Malformed("a greeting after start-up".into()).into()),
+            Kind::Hello | Kind::Notice => {
+                return Err(LinkError::Malformed("a greeting after start-up".into()).into());
+            }
             Kind::Eager => {}
             _ => header.stream = None,
         }

@@ -137,7 +137,7 @@ impl Transport for Emulator {
     }
 
     /// An emulator does not mind an early end, so this waits for it to read everything, not for the linger.
-    fn close(&mut self) {
+    fn close(&mut self, limit: Duration) {
         let Some(mut publisher) = self.publisher.take() else { return };
         let mut links: Vec<Link> = self.links.drain(..).flatten().collect();
         links.iter_mut().for_each(Link::unsubscribe);
@@ -151,7 +151,7 @@ impl Transport for Emulator {
                 }
                 backlog => backlog.is_some_and(|bytes| bytes > 0),
             });
-            let left = self.network.timeout.saturating_sub(began.elapsed());
+            let left = limit.saturating_sub(began.elapsed());
             if links.is_empty() {
                 return;
             } else if left == Duration::ZERO {

@@ -160,23 +160,23 @@ impl<C: Connections> Transport for Rdma<C> {
         self.connections.as_ref()?.arena()
     }
 
-    fn close(&mut self) {
-        let (timeout, local) = (self.network.timeout, self.network.local);
+    fn close(&mut self, limit: Duration) {
+        let local = self.network.local;
         let others = (0..self.network.members.len()).filter(|&node| node != local);
         let mut owed: Vec<_> = others.clone().collect();
-        self.serve(timeout, |connections| {
+        self.serve(limit, |connections| {
             owed = others.clone().filter(|&node| !connections.wind_down(node)).collect();
             owed.is_empty()
         });
         for node in owed.into_iter().filter(|_| self.connections.is_some()) {
-            tracing::warn!("rank {node} has not acknowledged all that was sent to it after {timeout:?}");
+            tracing::warn!("rank {node} has not acknowledged all that was sent to it after {limit:?}");
         }
         if self.network.others(RankKind::Fpga).next().is_some() {
             self.serve(self.network.linger, |_| false);
         }
         self.connections = None;
         self.running.clear();
-        self.control.close();
+        self.control.close(limit);
     }
 }
 

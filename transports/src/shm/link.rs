@@ -355,7 +355,7 @@ impl Transport for Shm {
         Some(self.arena.clone())
     }
 
-    fn close(&mut self) {
+    fn close(&mut self, _: Duration) {
         for peer in self.peers.iter_mut().flatten() {
             // What was sent stays readable, since each neighbour has the segment mapped.
             let _ = peer.socket.shutdown(std::net::Shutdown::Both);

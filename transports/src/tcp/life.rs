@@ -103,13 +103,13 @@ impl Tcp {
     }
 
     /// Closes each link once its peer's kernel has everything, and links to FPGAs after the linger (T9, T10).
-    pub(super) fn finish(&mut self) {
+    pub(super) fn finish(&mut self, limit: Duration) {
         let began = Instant::now();
         let mut delivered_at = None;
         while self.links.iter().any(|link| !matches!(link, Link::None)) {
             self.progress();
             let waited = began.elapsed();
-            let expired = waited >= self.network.timeout;
+            let expired = waited >= limit;
             let mut fpgas_served = true;
             for (node, link) in self.links.iter_mut().enumerate() {
                 let delivered = link.wind_down();

@@ -8,6 +8,8 @@ mod life;
 mod reader;
 mod segments;
 
+use std::time::Duration;
+
 use accl_protocol::Node;
 use accl_protocol::header::Header;
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
@@ -131,8 +133,8 @@ impl Transport for Tcp {
         }
     }
 
-    fn close(&mut self) {
-        self.finish();
+    fn close(&mut self, limit: Duration) {
+        self.finish(limit);
     }
 }
 

@@ -170,10 +170,10 @@ impl Transport for Udp {
         self.fpgas.as_ref().is_some_and(|fpgas| !fpgas.links.is_empty())
     }
 
-    fn close(&mut self) {
+    fn close(&mut self, limit: Duration) {
         let began = Instant::now();
         loop {
-            let left = self.network.timeout.saturating_sub(began.elapsed());
+            let left = limit.saturating_sub(began.elapsed());
             if (0..self.links.len()).filter(|&node| !self.wind_down(node, left.is_zero())).count() == 0 {
                 break;
             }
@@ -218,10 +218,7 @@ impl Udp {
             if !expired {
                 return false;
             }
-            tracing::warn!(
-                "rank {node} has not taken all that was sent to it after {:?}",
-                self.network.timeout
-            );
+            tracing::warn!("closing, though rank {node} has not taken all that was sent to it");
         }
         if let Link::Cpu(mut link) = std::mem::replace(&mut self.links[node], Link::None) {
             link.tell(Purpose::Goodbye);

@@ -9,7 +9,7 @@ use accl_protocol::links::{Hint, LinkError, Taken};
 use accl_protocol::settings::RankKind::Cpu;
 use accl_transports::{Network, StartError};
 
-use crate::rig::{Caller, Listen, cluster, message, refusal, run};
+use crate::rig::{Caller, Listen, PATIENCE, cluster, message, refusal, run};
 
 macro_rules! on_each_transport {
     ($($test:ident),* $(,)?) => {
@@ -98,7 +98,7 @@ fn ranks_start_in_any_order(listen: Listen) {
                 let others = (0..5).filter(|&node| node != local);
                 others.clone().for_each(|node| caller.post(node, &message(local, node, 100)));
                 others.for_each(|node| caller.expect(node, &message(node, local, 100)));
-                caller.0.close();
+                caller.0.close(PATIENCE);
             });
             sleep(Duration::from_millis(20));
         }
@@ -141,7 +141,7 @@ fn closing_does_not_wait_for_a_computing_peer(listen: Listen) {
     run(listen, &network, |rank, caller| {
         if rank == 0 {
             caller.post(1, &message(0, 0, 10_000));
-            caller.0.close();
+            caller.0.close(PATIENCE);
             closed.wait();
         } else {
             closed.wait();

@@ -77,7 +77,7 @@ fn a_rank_exchanges_packets_with_libzmq_and_closes_once_they_are_read() {
     assert!(empty.unwrap_err().to_string().contains("no payload"));
 
     caller.send(1, &ours).unwrap();
-    let closing = std::thread::spawn(move || caller.0.close());
+    let closing = std::thread::spawn(move || caller.0.close(PATIENCE));
     let json = format!("{{\"data\":{:?}}}", wire(&ours)).replace(' ', "");
     let mut sent = Vec::new();
     mock.subscriber.read_to_end(&mut sent).unwrap();

@@ -43,7 +43,7 @@ pub fn run(listen: Listen, network: &Network, rank: impl Fn(Node, &mut Caller) +
             scope.spawn(move || {
                 let mut caller = Caller::start(listen, &Network { local, ..network.clone() });
                 rank(local, &mut caller);
-                caller.0.close();
+                caller.0.close(PATIENCE);
             });
         }
     });

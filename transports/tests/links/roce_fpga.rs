@@ -52,7 +52,7 @@ fn packets_to_an_fpga_are_those_that_coyote_sends() {
     caller.flush(1).unwrap();
     packets().iter().for_each(|packet| assert!(fpga.receive() == *packet, "{}", hex::encode(&packet[..12])));
     fpga.send(&unhex(&(ACKS[1].to_owned() + CHECKSUM)));
-    caller.0.close();
+    caller.0.close(PATIENCE);
 }
 
 /// Q2, Q8, Q10.
@@ -73,7 +73,7 @@ fn each_packet_from_an_fpga_is_acknowledged_once() {
         let reply = fpga.receive();
         assert_eq!((reply[0], &reply[9..12], reply[12]), (17, &packets[index][9..12], syndrome));
     }
-    caller.0.close();
+    caller.0.close(PATIENCE);
     fpga.0.set_nonblocking(true).unwrap();
     assert!(fpga.0.recv(&mut [0; 64]).is_err());
 }

@@ -69,7 +69,7 @@ fn recorded_messages_leave_as_recorded() {
         ours[0].read_exact(&mut sent).unwrap();
         assert!(sent == expected, "{}", flow.name);
     }
-    caller.0.close();
+    caller.0.close(PATIENCE);
     assert_eq!(ours[0].read(&mut [0]).unwrap(), 0);
 }
 
@@ -78,7 +78,7 @@ fn recorded_messages_leave_as_recorded() {
 fn an_empty_message_is_not_sent() {
     let (mut caller, mut ours) = start(&cluster(&[Cpu, Fpga], false));
     assert!(caller.send(1, &message(0, 0, 0)).unwrap_err().to_string().contains("no payload"));
-    caller.0.close();
+    caller.0.close(PATIENCE);
     assert_eq!(ours[0].read(&mut [0]).unwrap(), 0);
 }
 
@@ -170,7 +170,7 @@ fn closing_lingers_and_delivers_the_last_message_despite_unread_input() {
         (bytes, began.elapsed())
     });
     caller.post(1, &message(0, 0, 3 << 20));
-    caller.0.close();
+    caller.0.close(PATIENCE);
     let (bytes, open_for) = fpga.join().unwrap();
     assert!(bytes == wire(&message(0, 0, 3 << 20)));
     assert!(open_for >= linger);

@@ -9,7 +9,7 @@ use accl_protocol::settings::RankKind::Cpu;
 use accl_transports::{Network, udp};
 use socket2::SockRef;
 
-use crate::rig::{Caller, cluster, message, run};
+use crate::rig::{Caller, PATIENCE, cluster, message, run};
 
 /// The first byte of a datagram (D8).
 const DATA: u8 = 0xa0;
@@ -125,7 +125,7 @@ fn relayed(
         } else {
             second(&mut caller)
         }
-        caller.0.close();
+        caller.0.close(PATIENCE);
     };
     std::thread::scope(|scope| {
         let _relays = [0, 1].map(|from| scope.spawn(move || relay(from)));

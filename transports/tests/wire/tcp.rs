@@ -31,7 +31,7 @@ pub fn segments_keep_the_rules(mtu: usize, packet: usize) {
         let mut caller = Caller::start(accl_transports::tcp::listen, network);
         messages().iter().for_each(|message| caller.send(1, message).unwrap());
         caller.flush(1).unwrap();
-        caller.0.close();
+        caller.0.close(PATIENCE);
     });
     assert_eq!(breaches(&seen), []);
     assert_eq!(seen.segments.iter().map(|&(_, len)| len).max(), Some(packet));
