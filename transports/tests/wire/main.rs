@@ -53,7 +53,7 @@ fn cpu_ranks_on_two_hosts_talk() {
             for message in messages() {
                 if local == 0 { caller.post(1, &message) } else { caller.expect(0, &message) }
             }
-            caller.0.close(PATIENCE);
+            caller.0.close(rig::PATIENCE);
         };
         std::thread::scope(|scope| {
             scope.spawn(|| hosts[0].enter(|| rank(0)));

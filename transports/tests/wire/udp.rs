@@ -17,7 +17,7 @@ pub fn datagrams_keep_the_rules(mtu: usize, packet: usize) {
     let capture = Capture::start(&hosts[1]);
     let mut caller = hosts[0].enter(|| Caller::start(accl_transports::udp::listen, &network));
     messages().iter().for_each(|message| caller.send(1, message).unwrap());
-    caller.0.close(PATIENCE);
+    caller.0.close(crate::rig::PATIENCE);
 
     let mut datagrams = Vec::new();
     for frame in capture.finish() {
