@@ -2,6 +2,8 @@
 
 #[allow(dead_code, reason = "shared with accl, which uses the rest")]
 mod cluster_args;
+#[cfg(test)]
+mod examples;
 #[allow(dead_code, reason = "shared with accl, which uses the rest")]
 mod failure;
 

@@ -6,6 +6,8 @@ mod call_args;
 mod cluster_args;
 mod commands;
 mod destination;
+#[cfg(test)]
+mod examples;
 mod failure;
 mod launch;
 

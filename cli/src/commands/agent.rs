@@ -13,7 +13,7 @@ use crate::failure::Failure;
 /// It serves one session after another until it is stopped. Whoever reaches its address can make the
 /// rank's calls, so listen on a network that you trust.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  accl agent --cluster cluster.toml --rank 2 --listen cpu-host:7000")]
+#[command(after_help = "Example:\n  accl agent --cluster cluster.toml --rank 2 --listen 198.51.100.12:7000")]
 pub struct Args {
     /// Where to wait for the session
     #[arg(long, value_name = "HOST:PORT", value_parser = address)]

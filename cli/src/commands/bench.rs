@@ -35,7 +35,7 @@ use crate::launch::launch;
 #[command(after_help = "Examples:\n  accl bench -n 4\n  \
     accl bench allreduce,pingpong -n 2 --transport tcp --sizes 8:16M --csv cpu.csv\n  \
     mpirun -n 8 accl bench --cluster cluster.toml\n  \
-    accl bench --cluster mixed.toml --agent 0=fpga-host:7000 --sizes 64:4K")]
+    accl bench --cluster mixed.toml --agent 0=198.51.100.10:7000 --sizes 64:4K")]
 pub struct Args {
     /// pingpong, bandwidth, barrier, bcast, scatter, gather, allgather, reduce, allreduce,
     /// reduce_scatter or alltoall [default: all of these]; among CPU ranks also sendrecv, scan,
@@ -106,6 +106,8 @@ pub fn run(args: Args) -> Result<(), Failure> {
         }
         let cluster = args.cluster.settings.builder().local(ranks)?;
         preflight(&args, &sweep, &cluster, 0)?;
+        // What keeps one rank from starting would keep them all, and is better said once.
+        drop(accl_peer::listen(&cluster, 0)?);
         let mut program: Vec<OsString> = std::env::args_os().collect();
         program[0] = std::env::current_exe().map_err(Failure::failed)?.into();
         program.insert(2, "--launched".into());

@@ -22,7 +22,7 @@ use crate::failure::Failure;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  accl conform --transport udp\n  \
     accl conform allreduce --emulator ./cclo_emu --ranks 2,3 --junit report.xml\n  \
-    accl conform --cluster cluster.toml --agent 0=fpga-host:7000")]
+    accl conform --cluster cluster.toml --agent 0=198.51.100.10:7000")]
 pub struct Args {
     /// Run the cases whose id has these whole words, such as C9, bcast-eager or test_barrier [default: all]
     #[arg(value_name = "FILTER")]
@@ -113,6 +113,9 @@ pub fn run(args: Args) -> Result<(), Failure> {
     });
     bar.finish_and_clear();
     let report = report?;
+    if !verbose && report.tally.unsupported + report.tally.known_fault > 0 {
+        eprintln!("Some cases did not run. --verbose gives the reason for each.");
+    }
     print_summary(&report, &options);
     for (file, format) in files {
         file.write(|to| format(&report, to)).map_err(Failure::failed)?;

@@ -5,6 +5,7 @@ mod bench;
 mod call;
 mod check;
 mod compare;
+mod completions;
 mod conform;
 mod replay;
 mod run;
@@ -40,5 +41,6 @@ commands! {
     Replay => replay,
     Compare => compare,
     Run => run,
+    Completions => completions,
     Supervise => supervise,
 }

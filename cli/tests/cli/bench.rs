@@ -123,3 +123,11 @@ fn bad_flags_are_refused_and_leave_no_file() {
     assert_ends(&bench(&folder, "-n 2 --sizes 100000G --csv r.csv"), 1, "no memory");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }
+
+#[test]
+#[cfg(not(feature = "verbs"))]
+fn what_no_rank_can_start_is_said_once() {
+    let output = accl("bench -n 3 --transport verbs").output().unwrap();
+    assert_ends(&output, 2, "this build has no transport `verbs`");
+    assert_eq!(text(&output.stderr).lines().count(), 1);
+}

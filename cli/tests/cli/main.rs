@@ -4,6 +4,7 @@ mod bench;
 mod call;
 mod check;
 mod compare;
+mod completions;
 mod conform;
 mod endpoints;
 mod replay;
