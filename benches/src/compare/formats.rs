@@ -70,7 +70,8 @@ pub fn samples(text: &str) -> Result<(Layout, Vec<Sample>), String> {
     }
     let table = Table::find(text).ok_or(
         "this is not UTF-8 text in a known format: the CSV or JSON of `accl bench`, a Coyote log of 13 \
-         columns, or a CSV file with the columns Test, Param and Cycles",
+         columns, or a CSV file with the columns Test, Param and Cycles. From a spreadsheet, save it as \
+         \"CSV UTF-8\"",
     )?;
     let mut samples = Vec::new();
     let mut keep = |sample: Sample| sample.checked().map(|sample| samples.push(sample));
@@ -117,7 +118,8 @@ fn known_format(format: u64) -> Result<(), String> {
 
 fn ours(row: OurRow) -> Result<Sample, String> {
     known_format(row.format)?;
-    let mut settings = vec![row.transport, row.schedule, row.dtype.to_string()];
+    let [transport, schedule] = [row.transport, row.schedule].map(|name| name.trim().to_lowercase());
+    let mut settings = vec![transport, schedule, row.dtype.to_string()];
     settings.extend((row.wire_dtype != row.dtype).then(|| format!("{} on the wire", row.wire_dtype)));
     settings.extend(row.function.filter(|&function| function != Function::Sum).map(|f| f.to_string()));
     settings.extend(row.shared_buffers.then(|| "shared buffers".into()));

@@ -34,9 +34,9 @@ pub fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>, CompareError> {
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let mut found: Vec<PathBuf> = entries.map_err(|error| about(&name(path), error))?;
         found.retain(|file| {
-            let pattern = numbered(file).map(|(pattern, _)| pattern);
-            pattern
-                .is_some_and(|pattern| pattern.ends_with("accl*.log") || pattern.ends_with("profile_*.csv"))
+            let pattern =
+                numbered(file).and_then(|(pattern, _)| Some(pattern.file_name()?.to_ascii_lowercase()));
+            pattern.is_some_and(|pattern| pattern == "accl*.log" || pattern == "profile_*.csv")
         });
         if found.is_empty() {
             return Err(about(&name(path), "this folder has no acclRANK.log or profile_RANK.csv"));

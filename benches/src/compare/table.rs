@@ -78,6 +78,11 @@ impl<'a> Table<'a> {
         }
         row.deserialize(Some(&self.columns)).map_err(|error| match error.kind() {
             ErrorKind::Deserialize { err, .. } => match err.field().map(|at| at as usize) {
+                Some(at) if is_grouped(&row[at]) => format!(
+                    "{} is {:.80?}: write numbers without thousands separators, and with a decimal comma \
+                     only between semicolons",
+                    &self.columns[at], &row[at]
+                ),
                 Some(at) => format!("{} is {:.80?}: {}", &self.columns[at], &row[at], err.kind()),
                 None => err.kind().to_string(),
             },
@@ -109,6 +114,12 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRec
     };
     let is_silent = |row: &StringRecord| row.as_slice().is_empty() || row[0].starts_with('#');
     reader.into_records().filter(move |row| !row.as_ref().is_ok_and(is_silent)).map(move |row| row.map(tidy))
+}
+
+/// Whether `field` is groups of digits, as in `1,024`, which may mean a fraction or thousands.
+fn is_grouped(field: &str) -> bool {
+    let marks = [',', '.', '\'', ' ', '\u{a0}', '\u{202f}'];
+    field.contains(marks) && field.split(marks).all(|group| group.parse::<u64>().is_ok())
 }
 
 /// `field` in lower case, with a number as programs write it.

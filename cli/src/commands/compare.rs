@@ -29,7 +29,7 @@ pub struct Args {
         value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_RANKS as u64))]
     ranks: Vec<usize>,
     /// What wrote upstream's bench CSV; once for each such run
-    #[arg(long, value_name = "P", value_delimiter = ',',
+    #[arg(long, value_name = "P", value_delimiter = ',', ignore_case = true,
         value_parser = PossibleValuesParser::new(["hardware", "emulator"]).try_map(|name| name.parse::<Platform>()))]
     platform: Vec<Platform>,
     /// Write the ratios as CSV

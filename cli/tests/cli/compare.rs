@@ -199,12 +199,25 @@ fn files_that_a_spreadsheet_saved_read_the_same() {
 }
 
 #[test]
+fn names_of_files_and_platforms_may_be_in_any_letter_case() {
+    let results = Results::new();
+    for rank in 0..2 {
+        results
+            .write(&format!("fpga/PROFILE_{rank}.CSV"), "Test,Param,Cycles\nbenchmark_allreduce/4,8,5000\n");
+    }
+    let shown = results.compare("cpu.csv fpga --ranks 2 --platform Hardware");
+    assert_holds(&shown, &["fpga/PROFILE_*.CSV (FPGA", "1024 10.00 5.00 2.00"]);
+}
+
+#[test]
 fn bad_input_is_refused_with_its_place() {
     let (results, line) = (Results::new(), logged("bcast", 0, 1024, &[2.0]));
     for (lines, message) in [
         (format!("{line}\nbcast,2,0,2,10"), "bad: line 4: expected 13 fields, and found 5"),
         (format!("bcast,2,0,2,10\n{line}"), "known format"),
         (line.replace("2.000000", "fast"), "line 2: execution_time is \"fast\""),
+        (line.replace(',', "\t").replace("2.000000", "2,500"), "a decimal comma only between semicolons"),
+        (line.replace("1024", "\"1,024\""), "size is \"1,024\": write numbers without thousands"),
         (line.replace("2.000000", "-2"), "-2.0 us is not the time of a call"),
         (line.replace("2.000000", "0"), "no time above zero"),
         (line.replace("1024", "0"), "0 is not a count"),
