@@ -44,7 +44,7 @@ impl ClusterArgs {
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Settings that override the cluster file")]
 pub struct Settings {
-    /// auto, tcp, udp, shm, roce, verbs, emulator-tcp, emulator-udp or emulator-rdma
+    /// auto, tcp, udp, quic, shm, roce, verbs, emulator-tcp, emulator-udp or emulator-rdma
     #[arg(long, value_name = "T", value_parser = choice::<TransportKind>)]
     pub transport: Option<TransportKind>,
     /// The schedules among CPU ranks: tuned or firmware

@@ -14,22 +14,19 @@ fn main() {
     // Verbs needs an RDMA device.
     let transports = TransportKind::VARIANTS.iter().filter(|&&transport| transport != "verbs");
     let mut trials: Vec<_> = transports
-        .map(|transport| Trial::ignorable_test(format!("transport_{transport}"), || on_transport(transport)))
+        .map(|transport| Trial::test(format!("transport_{transport}"), || on_transport(transport)))
         .collect();
     trials.push(Trial::ignorable_test("under_mpirun", under_mpirun));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
-fn on_transport(transport: &str) -> Result<Completion, Failed> {
+fn on_transport(transport: &str) -> Result<(), Failed> {
     for (ranks, family) in [(1, "tuned"), (2, "firmware"), (3, "tuned")] {
         let flags = format!("{SWEEP} -n {ranks} --transport {transport} --schedule {family}");
         let output = Command::new(ACCL).args(flags.split(' ')).env_clear().output()?;
-        if String::from_utf8_lossy(&output.stderr).contains("this build has no transport") {
-            return Ok(Completion::ignored_with("did NOT run: this build lacks the transport"));
-        }
         assert_swept(&output, ranks, &format!("transport {transport}, {family} schedules"));
     }
-    Ok(Completion::Completed)
+    Ok(())
 }
 
 fn under_mpirun() -> Result<Completion, Failed> {

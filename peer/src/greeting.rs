@@ -87,6 +87,7 @@ fn shared_settings(cluster: &Cluster) -> String {
     let mut cluster = cluster.clone();
     (cluster.timeout, cluster.linger, cluster.pacing_rate) = (Duration::from_secs(1), Duration::ZERO, 1);
     (cluster.transport, cluster.rdma) = (cluster.transport.on_the_wire(), Rdma::default());
+    cluster.credentials = None;
     cluster.to_toml()
 }
 

@@ -59,7 +59,7 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
         TransportKind::EmulatorUdp => emulator::listen(&network, Backend::Udp),
         TransportKind::EmulatorRdma => emulator::listen(&network, Backend::CytRdma),
         TransportKind::Udp => accl_transports::udp::listen(&network),
-        other => return Err(Error::new(ErrorKind::Config, format!("this build has no transport `{other}`"))),
+        TransportKind::Quic => accl_transports::quic::listen(&network, &cluster.load_credentials()?),
     };
     Ok(Listener { cluster: cluster.clone(), rank, listening: listening? })
 }

@@ -54,6 +54,13 @@ impl Inbox {
         Ok(Some(header))
     }
 
+    /// Takes a word that is no header, if all of it is here.
+    pub fn word(&mut self) -> Option<[u8; WORD]> {
+        let word = *self.bytes[self.start..self.end].first_chunk()?;
+        self.start += WORD;
+        Some(word)
+    }
+
     /// What is here of the current payload.
     #[inline]
     pub fn payload(&self) -> Result<&[u8], LinkError> {

@@ -8,6 +8,7 @@ pub mod emulator;
 mod greeting;
 mod inbox;
 mod packets;
+pub mod quic;
 pub mod rdma;
 pub mod roce;
 mod route;

@@ -7,6 +7,7 @@ mod check;
 mod compare;
 mod completions;
 mod conform;
+mod credentials;
 mod replay;
 mod run;
 mod supervise;
@@ -37,6 +38,7 @@ commands! {
     Bench => bench,
     Call => call,
     Conform => conform,
+    Credentials => credentials,
     Check => check,
     Replay => replay,
     Compare => compare,

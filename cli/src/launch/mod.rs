@@ -15,7 +15,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 
-use accl_peer::cluster::{CLUSTER_VARIABLE, Cluster, RANK_OFFSET_VARIABLE};
+use accl_peer::cluster::{CLUSTER_VARIABLE, CREDENTIALS_VARIABLE, Cluster, RANK_OFFSET_VARIABLE};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM};
@@ -50,6 +50,7 @@ fn run_supervisor(cluster: &Cluster, program: &[OsString]) -> io::Result<process
         .args(["supervise", &cluster.ranks.len().to_string(), "--"])
         .args(program)
         .env(CLUSTER_VARIABLE, format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd()))
+        .env_remove(CREDENTIALS_VARIABLE)
         .env_remove(RANK_OFFSET_VARIABLE);
     let mut supervisor = tether::spawn(&mut command, Signal::TERM)?;
     let mut interruption = None;

@@ -3,14 +3,15 @@
 use std::fs::File;
 use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::address::Address;
 use super::preset::Defaults;
 use super::{
-    Cluster, ClusterError, Dialect, EMULATOR_PORTS_PER_RANK, Family, Fault, Firmware, MAX_FILE_BYTES, Preset,
-    RankEntry, RankKind, Rdma, Rounding, TransportKind, Tuning, lists, ports, toml_file, validate,
+    Cluster, ClusterError, CredentialsFile, Dialect, EMULATOR_PORTS_PER_RANK, Family, Fault, Firmware,
+    MAX_FILE_BYTES, Preset, RankEntry, RankKind, Rdma, Rounding, TransportKind, Tuning, credentials, lists,
+    ports, toml_file, validate,
 };
 
 /// Declares the builder's settings, each with its field, its setter and its place in `or`.
@@ -61,6 +62,8 @@ settings! {
     pub struct ClusterBuilder {
         /// Sets [`Cluster::transport`].
         transport: TransportKind,
+        /// Sets [`Cluster::credentials`], and outranks `ACCL_CREDENTIALS`.
+        credentials: PathBuf,
         /// Sets [`Cluster::timeout`].
         timeout: Duration,
         /// Sets [`Cluster::linger`].
@@ -125,23 +128,15 @@ impl ClusterBuilder {
     /// Reads a file in any of the formats of [`parse`](Self::parse).
     pub fn load(self, path: impl AsRef<Path>) -> Result<Cluster, ClusterError> {
         let path = path.as_ref();
-        read(path).and_then(|text| self.parse(&text)).map_err(|error| error.in_file(path))
+        let folder = path.parent().unwrap_or(path);
+        read(path).and_then(|text| self.parse_in(folder, &text)).map_err(|error| error.in_file(path))
     }
 
     /// Reads a cluster file, `{"ips": [...]}` or one address per line. The text shows which it is.
     ///
     /// It blocks while host names are resolved.
     pub fn parse(self, text: &str) -> Result<Cluster, ClusterError> {
-        check_length(text.len())?;
-        let text = text.trim_start_matches('\u{feff}');
-        if text.trim_start().starts_with('{') {
-            self.build(lists::json(text)?)
-        } else if lists::content_lines(text).any(|(_, line)| line.contains('=')) {
-            let (file, entries) = toml_file::read(text)?;
-            self.or(file).build(entries)
-        } else {
-            self.build(lists::plain(text)?)
-        }
+        self.parse_in(Path::new(""), text)
     }
 
     /// [`Cluster::local`] with these settings.
@@ -159,7 +154,28 @@ impl ClusterBuilder {
             max_segment_size: None,
             line: None,
         });
-        self.build(entries.collect())
+        let mut cluster = self.build(entries.collect())?;
+        if cluster.transport == TransportKind::Quic && cluster.credentials.is_none() {
+            let failed = |error| ClusterError::new(format!("cannot make credentials: {error}"));
+            cluster.credentials = Some(CredentialsFile::temporary().map_err(failed)?);
+        }
+        Ok(cluster)
+    }
+
+    /// Reads the text of a file that is in `folder`.
+    fn parse_in(mut self, folder: &Path, text: &str) -> Result<Cluster, ClusterError> {
+        self.credentials = self.credentials.or_else(credentials::from_env);
+        check_length(text.len())?;
+        let text = text.trim_start_matches('\u{feff}');
+        if text.trim_start().starts_with('{') {
+            self.build(lists::json(text)?)
+        } else if lists::content_lines(text).any(|(_, line)| line.contains('=')) {
+            let (mut file, entries) = toml_file::read(text)?;
+            file.credentials = file.credentials.map(|path| folder.join(path));
+            self.or(file).build(entries)
+        } else {
+            self.build(lists::plain(text)?)
+        }
     }
 
     fn build(self, entries: Vec<Entry>) -> Result<Cluster, ClusterError> {
@@ -185,8 +201,12 @@ impl ClusterBuilder {
             let missing = || format!("rank {rank} is named a CPU, but there are {} ranks", entries.len());
             ranks.get_mut(rank).ok_or_else(|| ClusterError::new(missing()))?.kind = RankKind::Cpu;
         }
+        // Absolute, so that the program may change its directory before it joins.
+        let credentials = self.credentials.clone().filter(|_| transport == TransportKind::Quic);
+        let credentials = credentials.map(|path| std::path::absolute(&path).unwrap_or(path));
         let cluster = Cluster {
             transport,
+            credentials: credentials.map(CredentialsFile::at),
             timeout: self.timeout.unwrap_or(Duration::from_secs(600)),
             linger: self.linger.unwrap_or(Duration::from_secs(1)),
             schedule: self.schedule.unwrap_or(Family::Tuned),

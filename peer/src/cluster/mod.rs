@@ -18,6 +18,7 @@
 
 mod address;
 mod builder;
+mod credentials;
 mod error;
 mod lists;
 mod ports;
@@ -36,6 +37,7 @@ use std::time::Duration;
 pub use accl_protocol::settings::{Family, Fault, Firmware, RankKind, Rounding, Tuning};
 pub use accl_transports::rdma::{Dialect, Settings as Rdma};
 pub use builder::ClusterBuilder;
+pub use credentials::CredentialsFile;
 pub use error::ClusterError;
 pub use preset::Preset;
 pub use rank::{RankClaim, rank_from_env};
@@ -43,6 +45,8 @@ pub(crate) use validate::check_sizes;
 
 /// The environment variable that names the cluster file.
 pub const CLUSTER_VARIABLE: &str = "ACCL_CLUSTER";
+/// The environment variable that names the credentials file, and outranks the cluster file.
+pub const CREDENTIALS_VARIABLE: &str = "ACCL_CREDENTIALS";
 /// The environment variable that holds this process's rank.
 pub const RANK_VARIABLE: &str = "ACCL_RANK";
 /// The environment variable that is added to a launcher's rank.
@@ -58,6 +62,8 @@ pub const MAX_FILE_BYTES: usize = 4 << 20;
 pub struct Cluster {
     /// What carries the messages.
     pub transport: TransportKind,
+    /// What the ranks of transport `quic` prove that they hold. Each may keep it elsewhere.
+    pub credentials: Option<CredentialsFile>,
     /// The deadline of every wait.
     pub timeout: Duration,
     /// How long links to FPGAs stay open at the end.
@@ -99,6 +105,7 @@ impl Cluster {
     ///
     /// The ports lie below those that the kernel hands out. No other call of this function, in any
     /// process, gets them until this process ends or has taken some thousands more.
+    /// With `quic` it has [temporary](CredentialsFile::temporary) credentials.
     pub fn local(ranks: usize, transport: TransportKind) -> Result<Self, ClusterError> {
         ClusterBuilder::new().transport(transport).local(ranks)
     }
@@ -154,7 +161,7 @@ pub enum TransportKind {
     Roce,
     /// RDMA through libibverbs.
     Verbs,
-    /// Reserved for QUIC between CPU ranks. Start-up refuses it.
+    /// QUIC, for CPU ranks only: encrypted, among those that hold [`Cluster::credentials`].
     Quic,
 }
 

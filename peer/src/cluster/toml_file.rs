@@ -11,7 +11,7 @@ use toml::de::{DeTable, DeValue};
 use super::address::Resolver;
 use super::builder::Entry;
 use super::values::{self, choice, duration, rate, size};
-use super::{Cluster, ClusterBuilder, ClusterError, Rdma, validate};
+use super::{Cluster, ClusterBuilder, ClusterError, Rdma, credentials, validate};
 
 /// Reads the settings and the ranks of a file.
 pub(super) fn read(text: &str) -> Result<(ClusterBuilder, Vec<Entry>), ClusterError> {
@@ -25,6 +25,7 @@ pub(super) fn read(text: &str) -> Result<(ClusterBuilder, Vec<Entry>), ClusterEr
     for item in lines.items(document.get_ref()) {
         match item.key {
             "transport" => settings.transport = Some(item.read(choice)?),
+            "credentials" => settings.credentials = Some(item.read(credentials::path)?),
             "timeout" => settings.timeout = Some(item.read(duration)?),
             "linger" => settings.linger = Some(item.read(duration)?),
             "schedule" => settings.schedule = Some(item.read(choice)?),
@@ -43,8 +44,12 @@ pub(super) struct Written<'a>(pub &'a Cluster);
 
 impl fmt::Display for Written<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Cluster { transport, timeout, linger, schedule, pacing_rate, firmware, rdma, ranks } = self.0;
+        let Cluster { transport, credentials, timeout, linger, schedule, pacing_rate, firmware, rdma, ranks } =
+            self.0;
         writeln!(f, "transport = \"{transport}\"")?;
+        if let Some(file) = credentials {
+            writeln!(f, "credentials = {}", toml::Value::from(&*file.path().to_string_lossy()))?;
+        }
         writeln!(f, "timeout = \"{}\"", format_duration(*timeout))?;
         writeln!(f, "linger = \"{}\"", format_duration(*linger))?;
         writeln!(f, "schedule = \"{schedule}\"")?;
@@ -91,7 +96,17 @@ struct Section {
 
 const TOP: Section = Section {
     place: "at the top, before any [table]",
-    keys: &["transport", "timeout", "linger", "schedule", "pacing_rate", "firmware", "rdma", "rank"],
+    keys: &[
+        "transport",
+        "credentials",
+        "timeout",
+        "linger",
+        "schedule",
+        "pacing_rate",
+        "firmware",
+        "rdma",
+        "rank",
+    ],
 };
 
 const FIRMWARE: Section = Section {

@@ -22,7 +22,7 @@ macro_rules! transports {
     )*};
 }
 
-transports!(shm: Shm, tcp: Tcp, udp: Udp, roce: Roce, emulator_tcp: EmulatorTcp, emulator_udp: EmulatorUdp, emulator_rdma: EmulatorRdma);
+transports!(shm: Shm, tcp: Tcp, udp: Udp, quic: Quic, roce: Roce, emulator_tcp: EmulatorTcp, emulator_udp: EmulatorUdp, emulator_rdma: EmulatorRdma);
 
 fn on(transport: TransportKind) {
     for (family, outstanding) in [(Family::Tuned, 1000), (Family::Firmware, 30)] {

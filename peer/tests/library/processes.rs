@@ -63,7 +63,7 @@ fn a_rank_leaves_no_thread_descriptor_or_mapping() {
             (threads, files, fs::read_to_string("/proc/self/maps").unwrap().matches("accl-peer ").count())
         };
         let before = held();
-        run(clusters, |world| {
+        run(clusters.clone(), |world| {
             world
                 .start(op::allreduce_in_place(world.shared_buffer::<f32>(9000).unwrap(), Sum))
                 .wait()

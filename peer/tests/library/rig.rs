@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use accl_peer::cluster::{Cluster, ClusterBuilder, TransportKind};
 use accl_peer::{Communicator, Element, Error, ErrorKind, Family, f16};
 
-pub const TRANSPORTS: [TransportKind; 3] = [TransportKind::Shm, TransportKind::Tcp, TransportKind::Udp];
+pub const TRANSPORTS: [TransportKind; 4] =
+    [TransportKind::Shm, TransportKind::Tcp, TransportKind::Udp, TransportKind::Quic];
 
 /// The deadline of a wait that should succeed, however loaded the machine is.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -25,8 +25,8 @@ use crate::route::{no_link, patience};
 use crate::{Listening, Network, StartError, Transport, Watch};
 
 /// The IP and UDP headers.
-const HEADERS_V4: usize = 20 + 8;
-const HEADERS_V6: usize = 40 + 8;
+pub(crate) const HEADERS_V4: usize = 20 + 8;
+pub(crate) const HEADERS_V6: usize = 40 + 8;
 
 /// Binds this rank's address. Nothing is sent before [`Listening::connect`].
 ///

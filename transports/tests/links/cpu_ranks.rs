@@ -40,6 +40,25 @@ mod roce {
     );
 }
 
+/// The one that is left out needs the library's progress thread.
+mod quic {
+    macro_rules! tests {
+        ($($test:ident),* $(,)?) => { $(#[test] fn $test() { super::$test(crate::quic::listen) })* };
+    }
+
+    tests!(
+        messages_of_any_size_arrive_in_order,
+        every_kind_and_the_stamp_pass_through,
+        ranks_start_in_any_order,
+        a_slow_reader_holds_its_senders_back,
+        closing_with_unread_input_loses_nothing,
+        a_missing_rank_is_named,
+        a_cluster_of_another_size_is_named,
+        an_address_that_cannot_be_had_is_explained,
+        one_rank_needs_nobody,
+    );
+}
+
 on_each_transport!(
     messages_of_any_size_arrive_in_order,
     every_kind_and_the_stamp_pass_through,

@@ -2,6 +2,7 @@
 
 mod cpu_ranks;
 mod emulator;
+mod quic;
 mod rig;
 mod roce_fpga;
 mod tcp_fpga;

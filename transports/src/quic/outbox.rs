@@ -1,0 +1,85 @@
+//! Bytes on their way to a peer, in blocks that quinn shares until they are acknowledged.
+
+use std::collections::VecDeque;
+
+use accl_protocol::header::WORD;
+use accl_protocol::links::Taken;
+use bytes::{Bytes, BytesMut};
+
+pub(super) struct Outbox {
+    /// Bytes that quinn has not taken: first `offered`, then what is in `block`.
+    offered: Bytes,
+    block: BytesMut,
+    /// Earlier blocks, oldest first. Each is free again once quinn has let go of its bytes.
+    used: VecDeque<BytesMut>,
+    block_size: usize,
+    /// Bytes of the current message that were taken already, header included.
+    taken: usize,
+}
+
+impl Outbox {
+    /// An outbox that starts with `greeting`, and takes `block_size` bytes between flushes.
+    pub fn new(block_size: usize, greeting: &[u8; WORD]) -> Self {
+        let mut block = BytesMut::with_capacity(block_size);
+        block.extend_from_slice(greeting);
+        Self { offered: Bytes::new(), block, used: VecDeque::new(), block_size, taken: 0 }
+    }
+
+    /// Copies as much of a message as there is room for.
+    #[inline]
+    pub fn take(&mut self, header: &[u8; WORD], payload: &[u8]) -> Taken {
+        let (before, whole) = (self.taken, WORD + payload.len());
+        // A message that fits one block goes out in one system call.
+        if self.is_empty() && self.block.capacity() < (whole.saturating_sub(before)).min(self.block_size) {
+            self.renew();
+        }
+        for (start, part) in [(0, &header[..]), (WORD, payload)] {
+            let rest = part.get(self.taken.saturating_sub(start)..).unwrap_or_default();
+            let len = rest.len().min(self.block.capacity() - self.block.len());
+            self.block.extend_from_slice(&rest[..len]);
+            self.taken += len;
+        }
+        if self.taken == whole {
+            self.taken = 0;
+            return Taken::All;
+        }
+        if self.taken > before { Taken::Part } else { Taken::Nothing }
+    }
+
+    /// Offers `write` what waits, in pieces of at most `piece` bytes, until it leaves some of one.
+    #[inline]
+    pub fn offer(&mut self, piece: usize, mut write: impl FnMut(Bytes) -> usize) {
+        while !self.is_empty() {
+            if self.offered.is_empty() {
+                self.offered = self.block.split().freeze();
+            }
+            let len = self.offered.len().min(piece);
+            let written = write(self.offered.slice(..len));
+            self.offered = self.offered.slice(written..);
+            if written < len {
+                break;
+            }
+        }
+    }
+
+    /// Whether quinn has taken everything.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.offered.is_empty() && self.block.is_empty()
+    }
+
+    /// Whether the peer has acknowledged everything.
+    pub fn is_delivered(&mut self) -> bool {
+        self.is_empty()
+            && self.used.iter_mut().chain([&mut self.block]).all(|block| block.try_reclaim(self.block_size))
+    }
+
+    /// Starts a whole block, which is a new one only if none is free.
+    fn renew(&mut self) {
+        if !self.block.try_reclaim(self.block_size) {
+            let free = self.used.pop_front_if(|block| block.try_reclaim(self.block_size));
+            let next = free.unwrap_or_else(|| BytesMut::with_capacity(self.block_size));
+            self.used.push_back(std::mem::replace(&mut self.block, next));
+        }
+    }
+}
