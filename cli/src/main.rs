@@ -17,6 +17,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::prelude::*;
 
 use crate::failure::Failure;
@@ -52,8 +53,10 @@ fn start_logging() -> Result<(), Failure> {
         filter = setting.parse().map_err(|error| Failure::refused(format!("ACCL_LOG={setting}: {error}")))?;
     }
     let level = filter.default_level().unwrap_or(LevelFilter::WARN);
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(level > LevelFilter::WARN);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_span_events(FmtSpan::CLOSE)
+        .with_target(level > LevelFilter::WARN);
     tracing_subscriber::registry().with(lines).with(filter.with_default(level)).init();
     Ok(())
 }

@@ -5,6 +5,7 @@ pub mod conform;
 pub mod host;
 pub mod messages;
 pub mod model;
+pub mod records;
 pub mod replay;
 pub mod rig;
 pub mod tap;

@@ -60,7 +60,8 @@ impl Communicator {
         self.shared().wait(&mut engine, Patience::Unlimited, &mut both);
         let [sent, received] = both.map(Blocking::outcome);
         // The first to fail has the cause, and the other only says that the communicator is poisoned.
-        engine.core.poison(self.index()).filter(|_| sent.is_err() || received.is_err()).map_or(received, Err)
+        let failure = engine.core.poison(self.index()).filter(|_| sent.is_err() || received.is_err());
+        failure.inspect(|_| self.shared().deliver_later(&mut engine)).map_or(received, Err)
     }
 
     /// As [`run`](Self::run), and returns what a recv has received. For other calls that means nothing.
@@ -76,9 +77,10 @@ impl Communicator {
         engine.core.admit(self.index(), &task.call)?;
         let mut run = Run::issue(&mut engine.core, self.index(), task, false);
         run.persistence = self.shared().persistence(&engine);
+        let _entered = run.span.take().map(|span| span.entered());
         let mut blocking = Blocking::new(&mut run, buffers);
         self.shared().wait(&mut engine, Patience::Unlimited, &mut blocking);
-        blocking.outcome()
+        blocking.outcome().inspect_err(|_| self.shared().deliver_later(&mut engine))
     }
 }
 

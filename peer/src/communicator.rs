@@ -3,6 +3,7 @@
 mod registers;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -176,11 +177,17 @@ impl Communicator {
         Stream::new(self.0.session.clone(), id)
     }
 
+    /// Writes this rank's [record](crate::record) of its latest calls and messages, and returns where.
+    pub fn write_record(&self) -> Result<PathBuf> {
+        self.shared().engine.lock().core.write_record()
+    }
+
     /// Closes this rank, with all its communicators, once the requests that send have finished.
     ///
     /// # Errors
     ///
-    /// The first failure of a request that had been dropped, which nobody else would see.
+    /// What no call has reported: the first failure of a request that had been dropped, or a
+    /// [`Mismatch`](ErrorKind::Mismatch) in a last collective in which this rank only sent.
     pub fn close(self) -> Result<()> {
         self.shared().close()
     }
@@ -197,7 +204,7 @@ impl Communicator {
     }
 
     #[inline]
-    pub(crate) fn shared(&self) -> &Shared {
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
         &self.0.session.0
     }
 
@@ -243,7 +250,8 @@ impl Drop for Handle {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        // Any failure has been logged.
-        let _ = self.0.close();
+        if let Err(error) = self.0.close() {
+            tracing::warn!("rank {} was dropped, and nobody has seen this: {error}", self.0.local);
+        }
     }
 }

@@ -23,6 +23,8 @@ struct Inner {
     message: String,
     refusal: Option<Refusal>,
     cause: Option<Cause>,
+    /// The message of another rank, if that failed first.
+    first_cause: Option<String>,
 }
 
 /// The kinds of [`Error`].
@@ -38,9 +40,9 @@ pub enum ErrorKind {
     Invalid,
     /// The call would lead an FPGA into a fault. Nothing was sent.
     Refused,
-    /// A wait reached its deadline.
+    /// A wait reached its deadline, here or on a rank that this call needs.
     TimedOut,
-    /// A link ended, or lost data.
+    /// A link ended or lost data, or a rank that this call needs has failed.
     PeerLost,
     /// Ranks disagree on the cluster file or on a call.
     Mismatch,
@@ -77,13 +79,19 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new(Inner { kind, message: message.to_string(), refusal: None, cause: None }))
+        Self(Arc::new(Inner {
+            kind,
+            message: message.to_string(),
+            refusal: None,
+            cause: None,
+            first_cause: None,
+        }))
     }
 
     #[cold]
     pub(crate) fn refused(refusal: Refusal) -> Self {
         let message = format!("refused because of {refusal}");
-        Self(Arc::new(Inner { kind: ErrorKind::Refused, message, refusal: Some(refusal), cause: None }))
+        Self::new(ErrorKind::Refused, message).with(|inner| inner.refusal = Some(refusal))
     }
 
     #[cold]
@@ -91,22 +99,44 @@ impl Error {
         let kind = match failure.cause {
             Cause::Link(LinkError::Malformed(_)) => ErrorKind::Protocol,
             Cause::Link(_) | Cause::Sequence { .. } | Cause::Torn => ErrorKind::PeerLost,
-            Cause::Mismatch { .. } | Cause::Tag { .. } | Cause::Overlong { .. } => ErrorKind::Mismatch,
+            Cause::Mismatch { .. }
+            | Cause::EarlierMismatch { .. }
+            | Cause::Tag { .. }
+            | Cause::Overlong { .. } => ErrorKind::Mismatch,
             _ => ErrorKind::Protocol,
         };
-        Self(Arc::new(Inner {
-            kind,
-            message: failure.to_string(),
-            refusal: None,
-            cause: Some(failure.cause),
-        }))
+        Self::new(kind, &failure).with(|inner| inner.cause = Some(failure.cause))
+    }
+
+    /// The failure of another rank, as `cause` tells it. `own` is what this rank has seen of it.
+    #[cold]
+    pub(crate) fn passed_on(kind: ErrorKind, cause: &str, own: Option<Self>) -> Self {
+        let error = match own {
+            Some(own) => own.and(format_args!("Another rank failed first: {cause}")),
+            None => Self::new(kind, format_args!("another rank failed first: {cause}")),
+        };
+        error.with(|inner| (inner.kind, inner.first_cause) = (kind, Some(cause.into())))
+    }
+
+    /// The message of the rank that failed first, or else this one's.
+    pub(crate) fn first_cause(&self) -> &str {
+        self.0.first_cause.as_ref().unwrap_or(&self.0.message)
+    }
+
+    /// Adds a sentence.
+    #[cold]
+    pub(crate) fn and(self, sentence: impl fmt::Display) -> Self {
+        self.with(|inner| inner.message = format!("{}. {sentence}", inner.message))
     }
 
     /// Puts `context` before the message.
     #[cold]
-    pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
-        let inner = Arc::make_mut(&mut self.0);
-        inner.message = format!("{context}: {}", inner.message);
+    pub(crate) fn within(self, context: impl fmt::Display) -> Self {
+        self.with(|inner| inner.message = format!("{context}: {}", inner.message))
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Inner)) -> Self {
+        change(Arc::make_mut(&mut self.0));
         self
     }
 }

@@ -13,17 +13,27 @@ use crate::cluster::{Cluster, Rdma};
 use crate::{Error, ErrorKind, Result};
 
 /// Changes whenever ranks of two releases could not work together: with the `tuned` table, for one.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Greeting {
     version: u32,
     /// A checksum of the settings that ranks must share.
     settings: u32,
+    /// A random number. The lowest rank's names the job.
+    job: u32,
     /// Equal for ranks that run on one kernel.
     machine: String,
     /// The cores that the rank may run on.
     cores: Vec<usize>,
+}
+
+/// What the CPU ranks have learnt from each other.
+pub(crate) struct Agreement {
+    /// By node.
+    pub sharing: Vec<Sharing>,
+    /// Tells this start-up from others, in the names of records.
+    pub job: u32,
 }
 
 /// How a rank shares its machine.
@@ -35,17 +45,14 @@ pub(crate) struct Sharing {
     pub core: Option<Node>,
 }
 
-/// Checks that all CPU ranks have the same cluster, and returns how each shares its machine.
-pub(crate) fn exchange(
-    cluster: &Cluster,
-    local: Node,
-    transport: &mut dyn Transport,
-) -> Result<Vec<Sharing>> {
+/// Checks that all CPU ranks have the same cluster.
+pub(crate) fn exchange(cluster: &Cluster, local: Node, transport: &mut dyn Transport) -> Result<Agreement> {
     let settings = shared_settings(cluster);
     let cores = rustix::thread::sched_getaffinity(None).map_err(std::io::Error::from)?;
     let ours = Greeting {
         version: VERSION,
         settings: crc32fast::hash(settings.as_bytes()),
+        job: fastrand::u32(..),
         machine: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
         cores: (0..CpuSet::MAX_CPU).filter(|&core| cores.is_set(core)).collect(),
     };
@@ -67,6 +74,7 @@ pub(crate) fn exchange(
         return Err(difference(differing[0], &settings, &String::from_utf8_lossy(theirs)));
     }
 
+    let job = all.first().filter(|(node, _)| *node < local).map_or(ours.job, |(_, lowest)| lowest.job);
     all.push((local, ours));
     all.sort_by(|a, b| a.1.machine.cmp(&b.1.machine));
     let mut sharing = vec![Sharing::default(); cluster.ranks.len()];
@@ -79,7 +87,7 @@ pub(crate) fn exchange(
             sharing[*node] = Sharing { crowded, core: mates.map(|(mate, _)| *mate).min() };
         }
     }
-    Ok(sharing)
+    Ok(Agreement { sharing, job })
 }
 
 /// The cluster file without what each rank may choose for itself.

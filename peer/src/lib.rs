@@ -40,6 +40,7 @@ pub mod op;
 mod operand;
 mod operation;
 mod probe;
+pub mod record;
 mod reduction;
 mod request;
 mod shared_buffer;

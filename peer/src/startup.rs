@@ -110,12 +110,12 @@ impl Listener {
         }
         let Self { cluster, listening, .. } = self;
         let mut transport = listening.connect().map_err(|error| context(error.into()))?;
-        let sharing = greeting::exchange(&cluster, rank, &mut *transport).map_err(|error| {
+        let agreement = greeting::exchange(&cluster, rank, &mut *transport).map_err(|error| {
             transport.close(cluster.timeout.min(HASTY));
             context(error)
         })?;
-        let roster = cluster.seated(|node| sharing[node]);
-        let shared = Shared::new(cluster, rank, wrap(transport), &sharing)?;
+        let roster = cluster.seated(|node| agreement.sharing[node]);
+        let shared = Shared::new(cluster, rank, wrap(transport), &agreement)?;
         let core = &mut shared.engine.lock().core;
         Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank, None))
     }

@@ -41,6 +41,18 @@ pub enum Cause {
         /// The peer's value.
         theirs: String,
     },
+    /// The peer made another call in place of one that this rank has finished, having only sent (X1).
+    #[error("in an earlier {op}, the ranks disagreed on the {what}: {ours} here, {theirs} there")]
+    EarlierMismatch {
+        /// This rank's call.
+        op: String,
+        /// The argument that differed.
+        what: &'static str,
+        /// This rank's value.
+        ours: String,
+        /// The peer's value.
+        theirs: String,
+    },
     /// The next message has another tag (M2).
     #[error(
         "expected {}, but the next message has {}; by the firmware's rule, which links to FPGAs and \

@@ -7,10 +7,12 @@ use crate::call::ANY_SOURCE;
 use crate::element::{DType, Element};
 use crate::endpoint::{ANY_NODE, Endpoint, Pattern, Want};
 use crate::failure::Cause;
-use crate::header::{Header, TAG_ANY};
+use crate::header::{Header, Stamp, TAG_ANY};
 use crate::links::Links;
 use crate::roster::Roster;
 use crate::settings::Firmware;
+use crate::stamp::History;
+pub use crate::stamp::communicator;
 
 /// The next eager sequence numbers between this rank and one other (H5).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,6 +76,7 @@ pub struct Group {
     pub(crate) context: u64,
     /// Collectives started so far.
     pub(crate) serial: u32,
+    pub(crate) history: History,
     /// By rank, then by channel. On the last they count sends, and not messages.
     pub(crate) sequences: Vec<[Sequence; 3]>,
     /// By rank: an FPGA that has the same number in another communicator of ours (M4).
@@ -94,6 +97,7 @@ impl Group {
             rank,
             context: hash << 3 | 4,
             serial: 0,
+            history: History::default(),
             sequences: vec![Default::default(); size],
             aliased: vec![false; size],
         }
@@ -114,6 +118,28 @@ impl Group {
     #[inline]
     pub fn rank(&self) -> Rank {
         self.rank
+    }
+
+    /// What names the communicator to CPU ranks: their stamps' [`communicator`].
+    #[inline]
+    pub fn context(&self) -> u64 {
+        self.context
+    }
+
+    /// How many collectives have started, modulo 2³².
+    pub fn collectives(&self) -> u32 {
+        self.serial
+    }
+
+    /// The stamp of the last collective that started.
+    pub fn last_collective(&self) -> Option<Stamp> {
+        self.history.get(self.serial.wrapping_sub(1)).copied()
+    }
+
+    /// How another rank's stamp differs from the collective that this rank made in its place, if
+    /// that was one of its last few. `running` says whether the very last is still under way.
+    pub fn disagreement(&self, theirs: &Stamp, running: bool) -> Option<Cause> {
+        self.history.disagreement(theirs, running.then_some(self.serial.wrapping_sub(1)))
     }
 
     /// The sequence numbers shared with `rank`.

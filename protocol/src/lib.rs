@@ -14,6 +14,7 @@ pub mod failure;
 pub mod faults;
 pub mod group;
 pub mod header;
+pub mod journal;
 pub mod layout;
 pub mod links;
 pub mod machine;
@@ -21,6 +22,7 @@ pub mod roster;
 pub mod schedule;
 pub mod settings;
 pub mod simulator;
+mod stamp;
 
 /// A rank's position in the cluster file, which is its rank in the world communicator.
 pub type Node = usize;

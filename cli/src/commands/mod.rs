@@ -8,6 +8,7 @@ mod compare;
 mod completions;
 mod conform;
 mod credentials;
+mod diagnose;
 mod replay;
 mod run;
 mod supervise;
@@ -42,6 +43,7 @@ commands! {
     Check => check,
     Replay => replay,
     Compare => compare,
+    Diagnose => diagnose,
     Run => run,
     Completions => completions,
     Supervise => supervise,

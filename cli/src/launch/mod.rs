@@ -18,7 +18,7 @@ use std::process::{self, Command};
 use accl_peer::cluster::{CLUSTER_VARIABLE, CREDENTIALS_VARIABLE, Cluster, RANK_OFFSET_VARIABLE};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
@@ -43,7 +43,7 @@ fn run_supervisor(cluster: &Cluster, program: &[OsString]) -> io::Result<process
     // The file lives in memory, so that nothing is left behind however the job ends.
     let mut file = File::from(memfd_create("cluster.toml", MemfdFlags::CLOEXEC)?);
     file.write_all(cluster.to_toml().as_bytes())?;
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGCHLD])?;
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGCHLD, SIGUSR1])?;
     let mut command = Command::new("/proc/self/exe");
     command
         .arg0("accl")
@@ -56,10 +56,10 @@ fn run_supervisor(cluster: &Cluster, program: &[OsString]) -> io::Result<process
     let mut interruption = None;
     loop {
         for signal in signals.wait().filter(|&signal| signal != SIGCHLD) {
-            interruption = Some(signal);
+            interruption = Some(signal).filter(|_| signal != SIGUSR1).or(interruption);
             kill_process(
                 Pid::from_child(&supervisor),
-                if signal == SIGINT { Signal::INT } else { Signal::TERM },
+                Signal::from_named_raw(signal).unwrap_or(Signal::TERM),
             )?;
         }
         if let Some(status) = supervisor.try_wait()? {

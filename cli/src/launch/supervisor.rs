@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use accl_peer::cluster::RANK_VARIABLE;
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, wait, waitpid};
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, wait, waitpid};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::origin::{Origin, WithOrigin};
 use signal_hook::low_level::signal_name;
@@ -42,7 +42,7 @@ struct Job {
 impl Job {
     fn new() -> io::Result<Self> {
         descendants::adopt_orphans()?;
-        let signals = SignalsInfo::new([SIGINT, SIGTERM, SIGCHLD])?;
+        let signals = SignalsInfo::new([SIGINT, SIGTERM, SIGCHLD, SIGUSR1])?;
         Ok(Self { signals, running: HashMap::new(), failures: Vec::new(), interruption: None })
     }
 
@@ -94,7 +94,10 @@ impl Job {
     /// started, so those that a SIGCHLD names come first.
     fn take(&mut self, signals: impl Iterator<Item = Origin>) {
         for origin in signals {
-            if origin.signal != SIGCHLD {
+            if origin.signal == SIGUSR1 {
+                // A rank that has just ended has no record to write.
+                self.running.keys().for_each(|&pid| _ = kill_process(pid, Signal::USR1));
+            } else if origin.signal != SIGCHLD {
                 self.interruption.get_or_insert(origin.signal);
             } else if let Some(pid) = origin.process.and_then(|process| Pid::from_raw(process.pid))
                 && let Ok(Some((_, status))) = waitpid(Some(pid), WaitOptions::NOHANG)

@@ -44,7 +44,7 @@ impl Communicator {
 
     /// Fails the calls that are under way, on any thread, and all later ones, with [`ErrorKind::Closed`].
     ///
-    /// The other ranks are not told, since the wire has no abort.
+    /// The other ranks are not told, as an FPGA's reset tells nobody.
     pub fn abandon(&self) {
         let mut engine = self.shared().engine.lock();
         engine.core.abandon(self.0.index, Error::new(ErrorKind::Closed, "it was abandoned"));

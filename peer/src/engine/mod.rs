@@ -3,15 +3,21 @@
 //! Whoever waits drives it: a blocking call advances its own state machine and every request's, and
 //! a progress thread stands in when nobody waits.
 
+mod closing;
+mod failure;
+mod notices;
 mod order;
 mod progress;
 mod report;
 mod requests;
 mod run;
 mod search;
+mod stall;
 mod wait;
 
 use std::collections::HashMap;
+use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,8 +31,11 @@ use accl_transports::shm::Arena;
 use parking_lot::{Condvar, Mutex};
 
 use crate::cluster::Cluster;
-use crate::greeting::Sharing;
+use crate::greeting::Agreement;
+use crate::record::{Recorder, SignalThread, Summary};
 use crate::{Error, ErrorKind, Result};
+pub(crate) use closing::HASTY;
+use notices::{Failed, Notices};
 use order::Order;
 use progress::Background;
 use requests::Requests;
@@ -35,14 +44,12 @@ pub(crate) use run::{Run, Task};
 use wait::Sleepers;
 pub(crate) use wait::{Patience, Waiter};
 
-/// How long a rank that closes after a failure waits for others to take what it has sent.
-pub(crate) const HASTY: Duration = Duration::from_millis(500);
-
 /// The engine, and what can be read without its lock.
 pub(crate) struct Shared {
     pub engine: Mutex<Engine>,
     /// Wakes the progress thread.
     standby: Condvar,
+    signal_thread: Mutex<Option<SignalThread>>,
     pub cluster: Cluster,
     pub local: Node,
     pub born: Instant,
@@ -77,7 +84,11 @@ pub(crate) struct Core {
     local: Node,
     pub timeout: Duration,
     emulated: bool,
-    /// How many calls have failed, each of which may doom a receive that is not being tried.
+    notices: Notices,
+    recorder: Recorder,
+    /// The latest failure, and how many calls had been issued by then.
+    last_failure: Option<(usize, Failed)>,
+    /// How many calls have failed, here or on ranks that said so, each of which may doom a receive that is not being tried.
     failures: usize,
     pub closed: bool,
 }
@@ -93,6 +104,12 @@ struct Comm {
     users: usize,
     /// The rank that a search of any source starts with.
     next_source: usize,
+    /// How many collectives have been issued.
+    collectives: u32,
+    /// When other ranks were last told of a stuck call, and of a stuck collective.
+    told: [Option<Instant>; 2],
+    /// Whether no other communicator has had its context, as one may whose generation was stated.
+    is_unique: bool,
 }
 
 impl Shared {
@@ -100,13 +117,17 @@ impl Shared {
         cluster: Cluster,
         local: Node,
         transport: Box<dyn Transport>,
-        sharing: &[Sharing],
+        Agreement { sharing, job }: &Agreement,
     ) -> Result<Arc<Self>> {
         let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
         let arena = transport.arena().map_or_else(Arena::new, Ok)?;
+        let mut endpoint = Endpoint::new(local, cluster.ranks.iter().map(|rank| rank.kind));
         let core = Core {
             transport,
-            endpoint: Endpoint::new(local, cluster.ranks.iter().map(|rank| rank.kind)),
+            recorder: Recorder::new(&cluster, local, *job, &mut endpoint.journal)?,
+            endpoint,
+            notices: Notices::default(),
+            last_failure: None,
             sources: Streams::default(),
             comms: Vec::new(),
             generations: HashMap::new(),
@@ -127,6 +148,7 @@ impl Shared {
         let shared = Arc::new(Self {
             engine: Mutex::new(engine),
             standby: Condvar::new(),
+            signal_thread: Mutex::new(None),
             cluster,
             local,
             arena,
@@ -137,30 +159,24 @@ impl Shared {
                 .map(|other| sharing[local].core.is_some() && other.core != sharing[local].core)
                 .collect(),
         });
+        let weak = Arc::downgrade(&shared);
+        *shared.signal_thread.lock() =
+            SignalThread::start(move || weak.upgrade().iter().for_each(|shared| shared.answer_signal()))?;
         if lossy {
             shared.rouse(&mut shared.engine.lock())?;
         }
         Ok(shared)
     }
 
-    /// Finishes the requests that other ranks depend on, then ends the links.
-    pub fn close(&self) -> Result<()> {
-        let mut engine = self.engine.lock();
-        if engine.core.closed {
-            return Ok(());
-        }
-        if !std::thread::panicking() {
-            self.wait(&mut engine, Patience::Unlimited, &mut requests::Owed);
-        }
-        engine.core.closed = true;
-        let Engine { core, requests, sleepers, .. } = &mut *engine;
-        let unseen = requests.take_unseen_failure();
-        requests.advance(core);
-        sleepers.ring();
-        core.transport.close(self.cluster.timeout);
-        requests::settle(&mut engine);
-        self.stop_background(engine);
-        unseen.map_or(Ok(()), Err)
+    /// Writes this rank's record, and says where on standard error: whoever sent the signal is
+    /// looking there, whether or not the program logs.
+    fn answer_signal(&self) {
+        let (rank, written) = (self.local, self.engine.lock().core.write_record());
+        let line = match written {
+            Ok(path) => format!("accl-peer: the record of rank {rank} is {}\n", path.display()),
+            Err(error) => format!("accl-peer: rank {rank}: {error}\n"),
+        };
+        let _ = std::io::stderr().write_all(line.as_bytes());
     }
 }
 
@@ -177,8 +193,17 @@ impl Core {
             self.comms.push(None);
             self.comms.len() - 1
         });
-        self.comms[index] =
-            Some(Comm { group, order, poison: None, refusal: None, users: 1, next_source: 0 });
+        self.comms[index] = Some(Comm {
+            group,
+            order,
+            poison: None,
+            refusal: None,
+            users: 1,
+            next_source: 0,
+            collectives: 0,
+            told: [None; 2],
+            is_unique: generation.is_none(),
+        });
         index
     }
 
@@ -188,8 +213,13 @@ impl Core {
         let comm = comm(&mut self.comms, index);
         comm.users -= 1;
         if comm.users == 0 {
+            self.recorder.note_dropped(comm.summary());
             self.comms[index] = None;
         }
+    }
+
+    pub fn write_record(&self) -> Result<PathBuf> {
+        self.recorder.write(&self.endpoint.journal, self.comms.iter().flatten().map(Comm::summary))
     }
 
     pub fn rosters(&self) -> impl Iterator<Item = &Roster> {
@@ -212,6 +242,13 @@ impl Core {
     #[inline]
     pub fn check_open(&self) -> Result<()> {
         if self.closed { Err(Error::new(ErrorKind::Closed, "this rank has been closed")) } else { Ok(()) }
+    }
+}
+
+impl Comm {
+    #[cold]
+    fn summary(&self) -> Summary {
+        (self.group.context(), self.group.roster().clone(), self.collectives)
     }
 }
 

@@ -55,6 +55,15 @@ impl Shared {
         Ok(())
     }
 
+    /// Sees to the notices that a call which has just failed found no room for.
+    #[cold]
+    pub fn deliver_later(self: &Arc<Self>, engine: &mut Engine) {
+        if engine.core.endpoint.owes_notices() {
+            // Without a thread they go with the next call, or at the close.
+            let _ = self.rouse(engine);
+        }
+    }
+
     /// Makes the progress thread take over now.
     pub fn hand_over(&self, engine: &mut Engine) {
         engine.background.urgent = true;
@@ -108,7 +117,7 @@ impl Shared {
 }
 
 fn has_work(engine: &Engine) -> bool {
-    !engine.requests.is_empty() || engine.core.transport.lossy()
+    !engine.requests.is_empty() || engine.core.transport.lossy() || engine.core.endpoint.owes_notices()
 }
 
 /// Lasts for as long as its patience.

@@ -1,8 +1,9 @@
 //! The words for a call, and for what it is stuck on.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 
-use accl_protocol::Rank;
+use accl_protocol::Node;
 use accl_protocol::call::{Call, Types};
 use accl_protocol::element::DType;
 use accl_protocol::faults::{self, F7_SLOTS};
@@ -11,16 +12,20 @@ use accl_protocol::roster::Roster;
 use accl_protocol::schedule::{Algorithm, FirmwareAlgorithm, Plan};
 use accl_protocol::settings::Fault;
 
+use super::notices::{Waiting, other_cpus};
 use super::{Core, Run};
 
 /// How many steps or ranks a report lists.
 const LISTED: usize = 8;
 
+/// How many other ranks' waits it quotes.
+const CHAINED: usize = 3;
+
 /// Names the rank, its communicator if that is not in world order, and the call.
 #[cold]
 pub(crate) fn call(group: &Group, call: &Call) -> String {
     let seats = group.roster().seats();
-    if seats.iter().enumerate().all(|(rank, seat)| seat.node == rank) {
+    if is_in_world_order(group.roster()) {
         return format!("rank {}: {call}", group.rank());
     }
     let nodes = list(seats.iter().map(|seat| seat.node.to_string()), ", ");
@@ -30,32 +35,79 @@ pub(crate) fn call(group: &Group, call: &Call) -> String {
 /// What `run` waits for, what has come instead, and what may have stopped an FPGA.
 #[cold]
 pub(super) fn stall(core: &mut Core, run: &Run) -> String {
-    let Some(machine) = &run.machine else {
-        if run.posting.is_some() {
-            return "while no message that fits has arrived".into();
+    let (roster, awaited) = (core.group(run.comm).roster().clone(), run.stuck_on(core));
+    let mut text = match (&run.machine, &run.source) {
+        (None, Some((id, bytes))) => format!("for {} bytes to be written to stream {id}", bytes.len()),
+        (None, None) => "while no message that fits has arrived".into(),
+        (Some(machine), _) => {
+            let steps = machine.waiting().filter(|step| step.lane().is_some());
+            let mut steps: Vec<_> = steps.map(ToString::to_string).collect();
+            if steps.is_empty() {
+                steps.extend(machine.unflushed().iter().map(|rank| format!("sending to rank {rank}")));
+            }
+            format!("while {}", list(steps.into_iter(), ", and "))
         }
-        let (id, bytes) = run.source.as_ref().map_or((0, 0), |(id, bytes)| (*id, bytes.len()));
-        return format!("for {bytes} bytes to be written to stream {id}");
     };
-    let roster = core.group(run.comm).roster().clone();
-    let mut steps: Vec<(Rank, String)> =
-        machine.waiting().filter_map(|step| Some((step.lane()?.0, step.to_string()))).collect();
-    if steps.is_empty() {
-        steps.extend(machine.unflushed().iter().map(|&rank| (rank, format!("sending to rank {rank}"))));
-    }
-    let mut text = format!("while {}", list(steps.iter().map(|(_, step)| step.clone()), ", and "));
-    let mut peers: Vec<Rank> = steps.iter().map(|(rank, _)| *rank).collect();
-    peers.sort_unstable();
-    peers.dedup();
-    for &rank in peers.iter().take(LISTED) {
-        if let Some(held) = core.endpoint.describe_held(roster.seats()[rank].node) {
+    let seats = roster.seats().iter().enumerate();
+    for (rank, seat) in seats.filter(|(_, seat)| awaited.contains(&seat.node)).take(LISTED) {
+        if let Some(held) = core.endpoint.describe_held(seat.node) {
             let _ = write!(text, ". Rank {rank} has sent what this step cannot use: {held}");
         }
     }
-    if roster.has_fpga() {
+    for sentence in others(core, &roster, awaited) {
+        let _ = write!(text, ". {sentence}");
+    }
+    if roster.has_fpga() && run.machine.is_some() {
         let _ = write!(text, ". Likely causes: {}", suspects(core, &roster, run).join("; "));
     }
     text
+}
+
+/// World ranks in words.
+pub(super) fn ranks(nodes: &[Node]) -> String {
+    let plural = if nodes.len() == 1 { "" } else { "s" };
+    format!("rank{plural} {}", list(nodes.iter().map(ToString::to_string), ", "))
+}
+
+/// Follows the waits of other ranks from those that are `awaited`, to the ranks that wait for nobody.
+fn others(core: &Core, roster: &Roster, awaited: Vec<Node>) -> Vec<String> {
+    let world = if is_in_world_order(roster) { "" } else { "world " };
+    let (mut sentences, mut silent, mut reached) = (Vec::new(), Vec::new(), awaited);
+    if reached.is_empty() {
+        let is_gone = |node: &Node| core.endpoint.has_ended(*node) || core.notices.has_failed(*node);
+        let gone: Vec<_> = other_cpus(roster, core.local).filter(is_gone).collect();
+        sentences
+            .extend((!gone.is_empty()).then(|| format!("Already closed or failed: {world}{}", ranks(&gone))));
+    }
+    let mut seen: HashSet<Node> = reached.iter().copied().chain([core.local]).collect();
+    let mut next = 0;
+    while let Some(&node) = reached.get(next) {
+        next += 1;
+        let notices = core.notices.waiting.range((node, 0)..=(node, u64::MAX)).map(|(_, notice)| notice);
+        let fresh = notices.filter(|(_, _, heard)| heard.elapsed() < 2 * core.notice_period());
+        match fresh.max_by_key(|(_, stamp, _)| stamp.op) {
+            Some((Waiting { call, ranks: awaits }, ..)) => {
+                let whom =
+                    if awaits.is_empty() { "any rank".into() } else { format!("{world}{}", ranks(awaits)) };
+                if sentences.len() < CHAINED {
+                    sentences.push(format!("In its {call}, {world}rank {node} waits for {whom}"));
+                }
+                reached.extend(awaits.iter().filter(|&&other| seen.insert(other)));
+            }
+            None if other_cpus(roster, core.local).any(|other| other == node) => silent.push(node),
+            None => {}
+        }
+    }
+    if !silent.is_empty() {
+        silent.sort_unstable();
+        sentences
+            .push(format!("No word from {world}{}, which may be late, stopped or cut off", ranks(&silent)));
+    }
+    sentences
+}
+
+fn is_in_world_order(roster: &Roster) -> bool {
+    roster.seats().iter().enumerate().all(|(rank, seat)| seat.node == rank)
 }
 
 /// The faults that no rank can rule out before a call.

@@ -1,7 +1,6 @@
 //! One call, from its issue to its end.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::call::{Call, Op};
@@ -12,13 +11,13 @@ use accl_protocol::group::{Channel, Status};
 use accl_protocol::layout::Layouts;
 use accl_protocol::machine::{Buffers, Machine, Ports, Progress};
 use accl_protocol::schedule::Plan;
+use tracing::Span;
+use tracing::level_filters::LevelFilter;
 
 use super::order::Ticket;
+use super::stall::Stall;
 use super::{Comm, Core, comm, report};
 use crate::{Error, ErrorKind, Result};
-
-/// A wait logs whom it awaits after this long.
-const SLOW: Duration = Duration::from_secs(10);
 
 /// What a later call says before the first cause.
 const POISONED: &str = "the communicator failed earlier";
@@ -48,9 +47,13 @@ pub(crate) struct Run {
     pub(super) machine: Option<Box<Machine>>,
     pub(super) source: Option<(u8, Vec<u8>)>,
     sink: Option<(u8, Vec<u8>)>,
-    /// When the call was first seen stuck, since it last moved.
-    stuck: Option<Instant>,
-    logged: bool,
+    /// Its number in the rank's record.
+    pub(super) number: usize,
+    pub(super) stall: Option<Stall>,
+    /// Whether a stall has been logged.
+    pub(super) logged: bool,
+    /// Open for as long as the call is, if a subscriber wants it.
+    pub span: Option<Box<Span>>,
     /// See [`Machine::persist`].
     pub persistence: u32,
 }
@@ -104,6 +107,9 @@ impl Run {
         let channel = roster.channel(rank, call);
         let posted = channel == Channel::Matched && call.op == Op::Recv;
         let stage = |(id, bytes)| (id, vec![0; bytes]);
+        let number =
+            core.recorder.begin(&mut core.endpoint.journal, call, comm.group.context(), comm.collectives);
+        comm.collectives = comm.collectives.wrapping_add(call.op.is_collective().into());
         comm.users += 1;
         Self {
             comm: index,
@@ -115,7 +121,9 @@ impl Run {
             machine: None,
             source: task.source.map(stage),
             sink: task.sink.map(stage),
-            stuck: None,
+            number,
+            stall: None,
+            span: (LevelFilter::current() >= LevelFilter::DEBUG).then(|| span(core.local, number, call)),
             logged: false,
             persistence: 0,
         }
@@ -138,7 +146,7 @@ impl Run {
         match progress {
             Ok(Progress::Stuck) => Ok(Progress::Stuck),
             Ok(Progress::Moved) => {
-                self.stuck = None;
+                self.stall = None;
                 Ok(Progress::Moved)
             }
             Ok(Progress::Done) => {
@@ -153,30 +161,12 @@ impl Run {
                     let sender = if call.op == Op::Recv { seats[call.peer].node } else { core.local };
                     core.endpoint.streams().push(*id, sender, bytes);
                 }
+                core.recorder.end(&core.endpoint.journal, self.number, false);
                 self.end(core);
                 Ok(Progress::Done)
             }
             Err(error) => Err(self.fail(core, error)),
         }
-    }
-
-    /// Applies the deadline to a run that is stuck, and returns when to look again.
-    ///
-    /// A run that waits for its turn has no deadline, since the run ahead of it has one.
-    pub fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Result<Duration> {
-        if self.machine.is_none() && !comm(&mut core.comms, self.comm).order.may_run(&self.ticket) {
-            return Ok(Duration::MAX);
-        }
-        let waited = now - *self.stuck.get_or_insert(now);
-        if waited >= core.timeout {
-            let stall = report::stall(core, self);
-            let message = format!("timed out after {:?} {stall}", core.timeout);
-            return Err(self.fail(core, Error::new(ErrorKind::TimedOut, message)));
-        } else if waited >= SLOW && !std::mem::replace(&mut self.logged, true) {
-            let (stall, group) = (report::stall(core, self), core.group(self.comm));
-            tracing::warn!("{}: still waiting after {SLOW:?} {stall}", report::call(group, &self.plan.call));
-        }
-        Ok(if self.logged { core.timeout } else { core.timeout.min(SLOW) }.saturating_sub(waited))
     }
 
     /// Visits the nodes that the run awaits input from.
@@ -248,7 +238,7 @@ impl Run {
                 if !comm.order.may_run(&self.ticket) || self.source.as_mut().is_some_and(&mut starved) {
                     return Ok(Progress::Stuck);
                 }
-                self.stuck = None;
+                self.stall = None;
                 let machine = self.machine.insert(core.machines.pop().unwrap_or_default());
                 machine.start_on(
                     self.channel,
@@ -271,25 +261,15 @@ impl Run {
         machine.advance(&self.plan, &mut ports, &mut buffers).map_err(|failure| Error::failed(*failure))
     }
 
-    /// Ends the run with `error`. The wire has no abort, so the communicator is poisoned.
-    #[cold]
-    pub fn fail(&mut self, core: &mut Core, error: Error) -> Error {
-        let comm = comm(&mut core.comms, self.comm);
-        let error = error.within(report::call(&comm.group, &self.plan.call));
-        comm.poison.get_or_insert_with(|| error.clone());
-        core.failures += 1;
-        self.posting.take().into_iter().for_each(|posting| core.endpoint.end_receive(posting));
-        if let Some(machine) = &mut self.machine {
-            machine.abandon(&comm.group, &mut core.endpoint, &mut *core.transport);
-        }
-        self.end(core);
-        error
-    }
-
     #[inline]
-    fn end(&mut self, core: &mut Core) {
+    pub(super) fn end(&mut self, core: &mut Core) {
         comm(&mut core.comms, self.comm).order.finish(&self.ticket);
         core.machines.extend(self.machine.take());
         core.release(self.comm);
     }
+}
+
+#[cold]
+fn span(rank: Node, number: usize, call: &Call) -> Box<Span> {
+    Box::new(tracing::debug_span!(target: "accl_peer", "call", rank, number, op = %call.op, %call))
 }

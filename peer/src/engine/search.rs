@@ -13,7 +13,7 @@ use crate::{Error, Result};
 impl Core {
     /// Has `look` try the link from `source`, or for any source each link until it finds something.
     ///
-    /// The ranks take turns at being first, so none is starved. A rank that has closed is an error
+    /// The ranks take turns at being first, so none is starved. A rank that has closed or failed is an error
     /// only once no other is left. A link whose next message belongs to an earlier receive is passed over.
     pub fn search<T>(
         &mut self,
@@ -22,17 +22,25 @@ impl Core {
         mut look: impl FnMut(&mut Ports<'_, dyn Transport>, Rank) -> Result<Option<T>, Cause>,
     ) -> Result<Option<T>> {
         self.check_open()?;
+        self.hear();
         let comm = comm(&mut self.comms, index);
         comm.check_healthy()?;
-        let size = comm.group.roster().size();
+        let (size, context) = (comm.group.roster().size(), comm.group.context());
         let ranks =
             if source == ANY_SOURCE { comm.next_source..comm.next_source + size } else { source..source + 1 };
         let mut ports =
             Ports { group: &mut comm.group, endpoint: &mut self.endpoint, links: &mut *self.transport };
         let mut open = if source == ANY_SOURCE { size - 1 } else { 1 };
         for from in ranks.map(|rank| rank % size).filter(|&rank| !comm.order.receives_from(rank)) {
+            let node = ports.group.roster().seats()[from].node;
+            let failure =
+                || self.notices.has_failures().then(|| self.notices.failure(context, node)).flatten();
             match look(&mut ports, from) {
-                Ok(None) => {}
+                Ok(None) => match failure() {
+                    None => {}
+                    Some(_) if open > 1 => open -= 1,
+                    Some(failed) => return Err(failed.to_error(None)),
+                },
                 Ok(found) => {
                     comm.next_source = (from + 1) % size;
                     return Ok(found);

@@ -11,6 +11,7 @@ use parking_lot::MutexGuard;
 use super::requests::settle;
 use super::{Core, Engine, Run, Shared};
 use crate::interrupt;
+use crate::record::Recorder;
 
 /// Tries between looks at the clock, when spinning and when yielding.
 const TRIES_PER_LOOK: [u32; 2] = [8, 4];
@@ -210,11 +211,14 @@ impl Shared {
             || waiter.runs().into_iter().flatten().chain(requests.heads()).any(Run::send_blocked);
         let mut next = Duration::ZERO;
         if !core.closed {
+            Recorder::tick(&mut core.endpoint.journal);
             core.transport.progress();
+            core.endpoint.deliver(&mut *core.transport);
             if core.endpoint.sweep(&mut *core.transport, relieve) | core.endpoint.take_news() {
                 sleepers.ring();
                 clock.idle = None;
             }
+            core.hear();
             next = waiter.check_deadline(core, now).min(requests.check_deadlines(core, now));
         }
         if left.is_zero() {

@@ -55,7 +55,7 @@ fn mismatched_sends_and_roots_give_both_values() {
         let [first, second] = fresh();
         first.bcast(&mut [1], 0).unwrap();
         second.bcast(&mut [1], 1).unwrap();
-        fails(first.bcast(&mut [1], 1), Mismatch, &["number of earlier collectives: 1 here, 0 there"]);
+        fails(first.bcast(&mut [1], 1), Mismatch, &["in an earlier bcast", "root: 0 here, 1 there"]);
     }
 }
 

@@ -136,6 +136,10 @@ impl Held {
         }
     }
 
+    pub fn firsts(&self) -> impl Iterator<Item = &Header> {
+        self.queues.iter().filter_map(|queue| Some(&queue.front()?.header))
+    }
+
     pub fn describe(&self) -> Option<String> {
         let mut headers =
             self.queues.iter().flatten().filter(|piece| piece.offset == 0).map(|piece| piece.header);

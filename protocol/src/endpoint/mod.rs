@@ -5,6 +5,7 @@
 
 mod held;
 mod mail;
+mod notices;
 mod receive;
 mod seek;
 mod streams;
@@ -15,13 +16,16 @@ pub(crate) use held::Want;
 use held::{Held, Pool};
 use mail::Mail;
 pub use mail::{ANY_NODE, Envelope, Pattern, Posting};
+use notices::Notices;
+pub use notices::{MAX_NOTICE_BYTES, Notice};
 pub(crate) use receive::Fragment;
 pub use streams::{StreamChunk, Streams};
 
 use crate::Node;
 use crate::failure::Cause;
 use crate::group::Channel;
-use crate::header::Header;
+use crate::header::{Header, Stamp};
+use crate::journal::Journal;
 use crate::links::{Hint, LinkError, Links, Taken};
 use crate::settings::RankKind;
 
@@ -31,14 +35,20 @@ pub const MAX_HELD_BYTES: usize = 1 << 30;
 /// The addresses that this rank offers. They are made up, and within the 48 bits that an FPGA keeps.
 const ADDRESSES: Range<u64> = 1 << 32..1 << 47;
 
+/// How many messages a journal keeps, unless its owner replaces it.
+const JOURNAL: usize = 256;
+
 /// The state of every link.
 #[derive(Debug)]
 pub struct Endpoint {
+    /// The latest messages, notices apart.
+    pub journal: Journal,
     local: Node,
     peers: Vec<Peer>,
     pool: Pool,
     streams: Streams,
     mail: Mail,
+    notices: Notices,
     next_address: u64,
     last_unique: u64,
     /// See [`take_news`](Self::take_news).
@@ -52,7 +62,7 @@ struct Peer {
     /// The message that is coming off the link, and how much of its payload has been taken.
     current: Option<(Header, usize)>,
     held: Held,
-    /// The start of a stream message whose end has not come.
+    /// The start of a stream message or notice whose end has not come.
     partial: Vec<u8>,
     /// What this peer may write to (R4).
     windows: Vec<Range<u64>>,
@@ -76,7 +86,9 @@ impl Endpoint {
         };
         let peers: Vec<Peer> = kinds.into_iter().map(peer).collect();
         Self {
+            journal: Journal::new(JOURNAL),
             local,
+            notices: Notices::default(),
             mail: Mail::new(peers.len()),
             peers,
             pool: Pool::default(),
@@ -102,6 +114,18 @@ impl Endpoint {
     /// The first few messages that are held from `node`, in words.
     pub fn describe_held(&self, node: Node) -> Option<String> {
         self.peers[node].held.describe()
+    }
+
+    /// The stamps of the messages from `node` that have come and that no call has taken: the first of
+    /// each flow.
+    pub fn untaken(&self, node: Node) -> impl Iterator<Item = Stamp> {
+        let peer = &self.peers[node];
+        peer.held.firsts().chain(peer.current.iter().map(|(header, _)| header)).map(|header| header.stamp)
+    }
+
+    /// Whether nothing more can be received from `node`.
+    pub fn has_ended(&self, node: Node) -> bool {
+        self.peers[node].failed[0].is_some()
     }
 
     /// How often a link could not be read. It changes when a receive that is not being tried may have failed.
@@ -141,13 +165,33 @@ impl Endpoint {
             }
             return Ok(Taken::All);
         }
+        let (starts, time) = (self.peers[to].sender.is_none(), self.journal.time());
+        let taken = self.hand_over(links, (owner, to), header, payload, hint)?;
+        if starts && taken != Taken::Nothing {
+            self.journal.note(time, to, true, header);
+        }
+        Ok(taken)
+    }
+
+    #[inline]
+    fn hand_over<L: Links + ?Sized>(
+        &mut self,
+        links: &mut L,
+        (owner, to): (u64, Node),
+        header: &Header,
+        payload: &[u8],
+        hint: Hint,
+    ) -> Result<Taken, Cause> {
         let peer = &mut self.peers[to];
         if let Some(cause) = &peer.failed[1] {
             return Err(cause.clone());
         } else if peer.sender.is_some_and(|sender| sender != owner) {
             return Ok(Taken::Nothing);
         }
-        let taken = links.send(to, header, payload, hint)?;
+        // The link may have taken part of the message, so nothing can follow.
+        let taken = links
+            .send(to, header, payload, hint)
+            .map_err(|error| peer.failed[1].insert(error.into()).clone())?;
         match taken {
             Taken::Nothing => {}
             Taken::Part => peer.sender = Some(owner),

@@ -1,7 +1,7 @@
 //! Taking messages off the links: for the step that wants them, or to be held.
 
 use super::held::{Pool, Slot, Want, cost};
-use super::{Endpoint, MAX_HELD_BYTES, Peer, is_envelope};
+use super::{Endpoint, MAX_HELD_BYTES, MAX_NOTICE_BYTES, Notice, Peer, is_envelope};
 use crate::Node;
 use crate::failure::Cause;
 use crate::group::Channel;
@@ -41,6 +41,19 @@ impl Endpoint {
     /// messages are always delivered, and nothing stays in the way of a posted receive.
     /// A failure is kept for the call that needs the link.
     pub fn sweep<L: Links + ?Sized>(&mut self, links: &mut L, relieve: bool) -> bool {
+        self.hold_while(links, |endpoint, from| endpoint.sweeps(from, relieve))
+    }
+
+    /// Holds up to `limit` bytes from each link, to reach the notices behind them. Like
+    /// [`sweep`](Self::sweep), it says whether there was any, and may leave more for another time.
+    pub fn dig<L: Links + ?Sized>(&mut self, links: &mut L, limit: usize) -> bool {
+        self.hold_while(links, |endpoint, from| {
+            endpoint.sweeps(from, false)
+                || (endpoint.peers[from].held.bytes < limit && endpoint.held_bytes() < MAX_HELD_BYTES / 2)
+        })
+    }
+
+    fn hold_while<L: Links + ?Sized>(&mut self, links: &mut L, wanted: impl Fn(&Self, Node) -> bool) -> bool {
         let mut moved = false;
         for from in (0..self.local).chain(self.local + 1..self.peers.len()) {
             // A bound on the turns keeps one fast sender from occupying the caller.
@@ -50,7 +63,7 @@ impl Endpoint {
                 let loaded = self.load(links, from);
                 self.news |= between_messages && loaded == Ok(true);
                 match loaded {
-                    Ok(true) if self.sweeps(from, relieve) && self.hold_current(links, from) == Ok(true) => {
+                    Ok(true) if wanted(self, from) && self.hold_current(links, from) == Ok(true) => {
                         moved = true
                     }
                     Err(_) if !known => moved = true,
@@ -69,7 +82,7 @@ impl Endpoint {
             None => true,
             Some(_) if self.held_bytes() >= MAX_HELD_BYTES / 2 => false,
             Some((header, _)) if header.stream.is_some() || peer.kind == RankKind::Fpga => true,
-            Some(_) if self.mail.seeks(from) => true,
+            Some((header, _)) if header.kind == Kind::Notice || self.mail.seeks(from) => true,
             Some((header, _)) if Channel::Collective.carries(header) => {
                 relieve && peer.held.bytes < MAX_RELIEF_BYTES
             }
@@ -94,9 +107,18 @@ impl Endpoint {
                     self.news = true;
                 }
                 peer.current = Some((header, 0));
+                self.journal.note(self.journal.time(), from, false, &header);
                 Ok(true)
             }
-            Ok(Some(header)) => peer.admit(header).map(|()| true).map_err(|cause| peer.fail(cause)),
+            Ok(Some(mut header)) => {
+                if peer.kind == RankKind::Fpga {
+                    header.stamp = Default::default();
+                }
+                if header.kind != Kind::Notice {
+                    self.journal.note(self.journal.time(), from, false, &header);
+                }
+                peer.admit(header).map(|()| true).map_err(|cause| peer.fail(cause))
+            }
             Err(error) => Err(peer.fail(error.into())),
         }
         .inspect_err(|_| self.ended += 1)
@@ -142,14 +164,23 @@ impl Endpoint {
         }
         self.news = true;
         let peer = &mut self.peers[from];
-        let Some(id) = header.stream else {
+        if header.stream.is_none() && header.kind != Kind::Notice {
             peer.held.push(&mut self.pool, header, offset, bytes);
             return Ok(());
-        };
+        }
         peer.partial.extend_from_slice(bytes);
         self.pool.held += bytes.len();
         if offset + bytes.len() == header.payload_len() {
-            self.streams.push(id, from, &peer.partial);
+            if let Some(id) = header.stream {
+                self.streams.push(id, from, &peer.partial);
+            } else {
+                self.pool.held += cost(&peer.partial);
+                self.notices.arrived.push_back(Notice {
+                    node: from,
+                    stamp: header.stamp,
+                    text: peer.partial.clone(),
+                });
+            }
             self.pool.held -= peer.partial.len();
             peer.partial.clear();
         }
@@ -164,9 +195,6 @@ impl Endpoint {
 impl Peer {
     /// Makes `header` the current message, if this peer may send it.
     fn admit(&mut self, mut header: Header) -> Result<(), Cause> {
-        if self.kind == RankKind::Fpga {
-            header.stamp = Default::default();
-        }
         let (address, len) = (header.address, header.payload_len());
         let inside =
             |window: &std::ops::Range<u64>| window.contains(&address) && len as u64 <= window.end - address;
@@ -174,9 +202,13 @@ impl Peer {
             Kind::Write if !self.windows.iter().any(inside) => {
                 return Err(Cause::StrayWrite { address, len });
             }
-            Kind::Hello | Kind::Notice => {
-                return Err(LinkError::Malformed("a greeting after start-up".into()).into());
+            Kind::Notice if self.kind == RankKind::Fpga || len > MAX_NOTICE_BYTES => {
+                let what = format!(
+                    "a notice of {len} bytes; only CPU ranks send those, of up to {MAX_NOTICE_BYTES}"
+                );
+                return Err(LinkError::Malformed(what).into());
             }
+            Kind::Hello => return Err(LinkError::Malformed("a greeting after start-up".into()).into()),
             Kind::Eager => {}
             _ => header.stream = None,
         }

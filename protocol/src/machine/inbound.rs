@@ -3,13 +3,14 @@
 use zerocopy::IntoBytes;
 
 use super::memory::Memory;
-use super::{Cursor, Progress, Worker, stamp};
+use super::{Cursor, Progress, Worker};
 use crate::Rank;
 use crate::endpoint::{Fragment, Want};
 use crate::failure::Cause;
 use crate::header::{Header, Kind, Stamp, TAG_ANY};
 use crate::links::Links;
 use crate::schedule::Landing;
+use crate::stamp::History;
 
 impl<L: Links + ?Sized> Worker<'_, '_, L> {
     /// Takes eager messages, in sequence, until `len` elements have come (M1 to M3).
@@ -39,7 +40,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             };
             let (header, offset) = fragment.position();
             let (rest, lacking) = (header.payload_len() - offset, total - cursor.bytes);
-            check_stamp(&stamp, header)?;
+            check_stamp(&self.ports.group.history, &stamp, header)?;
             if header.seqn != sequence {
                 return Err(Cause::Sequence { expected: sequence, arrived: header.seqn });
             } else if header.tag != tag && header.tag != TAG_ANY {
@@ -78,7 +79,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             return Ok(Progress::Stuck);
         };
         let (header, _) = fragment.position();
-        check_stamp(&stamp, header)?;
+        check_stamp(&self.ports.group.history, &stamp, header)?;
         if header.tag != tag {
             return Err(Cause::Tag { expected: tag, arrived: header.tag });
         } else if header.count as usize != len {
@@ -136,7 +137,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         };
         let Some(fragment) = fragment else { return Ok(Progress::unless_done(moved)) };
         let (header, _) = fragment.position();
-        check_stamp(&stamp, header)?;
+        check_stamp(&self.ports.group.history, &stamp, header)?;
         if header.tag != tag {
             return Err(Cause::Tag { expected: tag, arrived: header.tag });
         } else if header.count as usize != total {
@@ -180,11 +181,11 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
 }
 
 #[inline]
-fn check_stamp(ours: &Stamp, header: &Header) -> Result<(), Cause> {
+fn check_stamp(history: &History, ours: &Stamp, header: &Header) -> Result<(), Cause> {
     if ours.as_bytes() == header.stamp.as_bytes() {
         Ok(())
     } else {
-        Err(stamp::mismatch(ours, &header.stamp))
+        Err(history.mismatch(ours, &header.stamp))
     }
 }
 

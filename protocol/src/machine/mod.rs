@@ -3,7 +3,6 @@
 mod inbound;
 mod memory;
 mod outbound;
-mod stamp;
 
 use std::num::NonZeroU64;
 
@@ -20,6 +19,7 @@ use crate::header::{Stamp, TAG_ANY};
 use crate::layout::Layouts;
 use crate::links::{Hint, Links};
 use crate::schedule::{Action, After, Round, Schedule, Step};
+use crate::stamp;
 
 /// A scratch or staging buffer larger than this is freed at the end of its call.
 const MAX_KEPT_BYTES: usize = 64 << 20;
@@ -159,6 +159,9 @@ impl Machine {
         };
         let serial = serial.map_or(0, |next| std::mem::replace(next, next.wrapping_add(1)));
         state.stamp = stamp::of(call, group.context | channel as u64, serial);
+        if call.op.is_collective() {
+            group.history.push(state.stamp);
+        }
         if state.lanes.len() < group.roster.size() {
             state.lanes.resize(group.roster.size(), Lane::default());
         }

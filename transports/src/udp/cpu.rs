@@ -1,7 +1,7 @@
 //! The link to another CPU rank: numbered datagrams, sent against credit (D8 to D11).
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use accl_protocol::header::{Header, WORD};
@@ -54,6 +54,8 @@ pub(super) struct CpuLink {
     gone: bool,
     probe_at: Option<Instant>,
     probe_after: Duration,
+    /// While probes go unanswered: the socket that knocks, and when it last did.
+    knocker: Option<(UdpSocket, Instant)>,
 }
 
 /// One direction's accounts, from the start of the link.
@@ -97,6 +99,7 @@ impl CpuLink {
             gone: false,
             probe_at: None,
             probe_after: PROBE_AFTER,
+            knocker: None,
         })
     }
 
@@ -166,7 +169,30 @@ impl CpuLink {
             self.probe_after = self.probe_after.saturating_mul(2);
             self.probe_at = None;
         }
-        *self.probe_at.get_or_insert(now + self.probe_after) - now
+        let next = *self.probe_at.get_or_insert(now + self.probe_after) - now;
+        if self.probe_after == PROBE_AFTER || !self.heard {
+            self.knocker = None;
+            return next;
+        }
+        self.gone |= self.knock(now).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+        next.min(PROBE_AFTER)
+    }
+
+    /// Learns whether the peer's port is still open. Probes take room in the socket that holds this
+    /// link's data, and so grow rare. A knock comes from another port, and takes none (D11).
+    fn knock(&mut self, now: Instant) -> io::Result<()> {
+        let Some((socket, last)) = &mut self.knocker else {
+            let own = self.port.socket.local_addr()?.as_socket().zip(self.peer);
+            let (own, peer) = own.ok_or(ErrorKind::NotConnected)?;
+            let socket = UdpSocket::bind((own.ip(), 0))?;
+            socket.connect(peer).and_then(|()| socket.set_nonblocking(true))?;
+            return self.knocker.insert((socket, now)).0.send(&[]).map(drop);
+        };
+        if now - *last >= PROBE_AFTER {
+            *last = now;
+            socket.send(&[])?;
+        }
+        socket.take_error()?.map_or(Ok(()), Err)
     }
 
     /// Reads once. False if nothing more can be read now.

@@ -104,8 +104,9 @@ impl Fpgas {
         };
         self.note_drops(drops);
         let Some(index) = self.links.iter().position(|link| Some(link.address) == source) else {
-            self.strangers += 1;
-            if self.strangers.is_power_of_two() {
+            // An empty one is a CPU rank's knock (D11).
+            self.strangers += u64::from(len > 0);
+            if len > 0 && self.strangers.is_power_of_two() {
                 let source = source.map_or("an unknown address".into(), |source| source.to_string());
                 tracing::warn!(
                     "dropped a datagram from {source}, which is no rank ({} so far)",

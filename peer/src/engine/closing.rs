@@ -1,0 +1,130 @@
+//! The end of a rank.
+
+use std::time::Duration;
+
+use accl_protocol::Node;
+use accl_protocol::call::Op;
+use accl_protocol::group::Group;
+use accl_protocol::header::Stamp;
+use accl_protocol::machine::Progress;
+use parking_lot::MutexGuard;
+
+use super::notices::{CLOSING, Notice, other_cpus};
+use super::{Core, Engine, Patience, Shared, Waiter, requests};
+use crate::{Error, Result};
+
+/// How long a rank that closes after a failure waits for others to take what it has sent.
+pub(crate) const HASTY: Duration = Duration::from_millis(500);
+
+/// How long a rank that closes waits for a last word from others, when it has a reason to.
+const PARTING: Duration = Duration::from_millis(200);
+
+impl Shared {
+    /// Finishes the requests that other ranks depend on, then ends the links.
+    pub fn close(&self) -> Result<()> {
+        let mut engine = self.engine.lock();
+        if engine.core.closed {
+            return Ok(());
+        }
+        if !std::thread::panicking() {
+            self.wait(&mut engine, Patience::Unlimited, &mut requests::Owed);
+        }
+        let core = &mut engine.core;
+        let failure = core.last_failure.take().filter(|(issued, _)| *issued == core.recorder.issued());
+        let (limit, mismatch) = match failure {
+            Some((_, failed)) => {
+                self.part_after_failure(&mut engine, Notice::Failed(failed));
+                (self.cluster.timeout.min(HASTY), None)
+            }
+            None => (self.cluster.timeout, self.confirm_last_collectives(&mut engine)),
+        };
+        let Engine { core, requests, sleepers, .. } = &mut *engine;
+        if std::mem::replace(&mut core.closed, true) {
+            return Ok(());
+        }
+        let unseen = requests.take_unseen_failure();
+        requests.advance(core);
+        sleepers.ring();
+        core.transport.close(limit);
+        let unwritten = core.recorder.is_timeline().then(|| core.write_record().err()).flatten();
+        requests::settle(&mut engine);
+        self.stop_background(engine);
+        drop(self.signal_thread.lock().take());
+        unseen.or(mismatch).or(unwritten).map_or(Ok(()), Err)
+    }
+
+    /// Tells every CPU rank why this one leaves, and gives the cause time to reach those that it
+    /// cannot tell, before they see the link close.
+    fn part_after_failure(&self, engine: &mut MutexGuard<'_, Engine>, notice: Notice) {
+        let world = self.cluster.roster();
+        engine.core.tell(&world, Stamp { context: CLOSING.into(), ..Stamp::default() }, notice);
+        let awaited = other_cpus(&world, self.local).collect();
+        self.wait(engine, Patience::Within(PARTING), &mut Parting { awaited, any_message: false });
+    }
+
+    /// A collective in which this rank only sent has shown it nothing of the others' calls, and no
+    /// later one will.
+    fn confirm_last_collectives(&self, engine: &mut MutexGuard<'_, Engine>) -> Option<Error> {
+        let healthy = |core: &Core| -> Vec<usize> {
+            (0..core.comms.len())
+                .filter(|&at| core.comms[at].as_ref().is_some_and(|comm| comm.poison.is_none()))
+                .collect()
+        };
+        let core = &mut engine.core;
+        let awaited = healthy(core).into_iter().flat_map(|index| unconfirmed(core.group(index))).collect();
+        self.wait(engine, Patience::Within(PARTING), &mut Parting { awaited, any_message: true });
+        let core = &mut engine.core;
+        let mismatch = healthy(core).into_iter().find_map(|index| {
+            core.disagreement(index, false).or_else(|| {
+                let (context, made) = (core.group(index).context(), core.group(index).collectives());
+                let ours = |first: u32| made.wrapping_sub(first).cast_signed() > 0;
+                let mut failures = core.notices.failures(context).map(|(_, failed)| failed);
+                Some(
+                    failures
+                        .find(|failed| failed.is_mismatch() && failed.collective.is_some_and(ours))?
+                        .to_error(None),
+                )
+            })
+        });
+        Some(mismatch?.within(format_args!("rank {}: close", self.local)))
+    }
+}
+
+/// The CPU ranks that the communicator's last collective sent to, if it received nothing.
+fn unconfirmed(group: &Group) -> Vec<Node> {
+    let Some(stamp) = group.last_collective() else { return Vec::new() };
+    let (roster, root) = (group.roster(), stamp.root.get() as usize);
+    let others = other_cpus(roster, roster.seats()[group.rank()].node);
+    match Op::from_repr(stamp.op).map(Op::even) {
+        Some(Op::Bcast | Op::Scatter) if root == group.rank() => others.collect(),
+        Some(Op::Gather | Op::Reduce) => others.filter(|&node| node == roster.seats()[root].node).collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// Lasts until each of some nodes has closed or failed.
+struct Parting {
+    awaited: Vec<Node>,
+    /// Whether a message from it will do as well.
+    any_message: bool,
+}
+
+impl Waiter for Parting {
+    fn attempt(&mut self, engine: &mut Engine) -> Progress {
+        let core = &mut engine.core;
+        if !core.closed && !self.awaited.is_empty() {
+            core.dig(0);
+        }
+        self.awaited.retain(|&node| {
+            let spoke = self.any_message && core.endpoint.untaken(node).next().is_some();
+            !(core.closed || spoke || core.endpoint.has_ended(node) || core.notices.has_failed(node))
+        });
+        let owes = !self.any_message && !core.closed && core.endpoint.owes_notices();
+        if self.awaited.is_empty() && !owes { Progress::Done } else { Progress::Stuck }
+    }
+
+    /// A rank that cannot send to this one may not get as far as its notice.
+    fn sweeps(&self) -> bool {
+        true
+    }
+}

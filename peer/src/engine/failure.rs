@@ -1,0 +1,99 @@
+//! The first failure on a communicator: finding its cause, and passing that on.
+
+use accl_protocol::failure::{Cause, Failure};
+use accl_protocol::header::Stamp;
+use accl_protocol::links::LinkError;
+
+use super::notices::{Failed, Notice, other_cpus};
+use super::{Core, Run, comm, report};
+use crate::{Error, ErrorKind};
+
+/// How much of each link is read past when one has closed, to find out why.
+const DIG: usize = 16 << 20;
+
+impl Run {
+    /// Ends the run with `error`. The ranks are now out of step, so the communicator is poisoned.
+    #[cold]
+    pub fn fail(&mut self, core: &mut Core, mut error: Error) -> Error {
+        let is_first = !core.closed && comm(&mut core.comms, self.comm).poison.is_none();
+        let collective = self.is_running_collective();
+        if is_first {
+            let awaited = self.stuck_on(core);
+            core.recorder.note_wait(self.number, &awaited);
+            if error.peer_cause() == Some(&Cause::Link(LinkError::Closed)) {
+                error = core.explain_closed(self.comm, collective, error);
+            }
+        }
+        let group = &comm(&mut core.comms, self.comm).group;
+        error = error.within(report::call(group, &self.plan.call));
+        core.failures += 1;
+        self.posting.take().into_iter().for_each(|posting| core.endpoint.end_receive(posting));
+        if let Some(machine) = &mut self.machine {
+            machine.abandon(group, &mut core.endpoint, &mut *core.transport);
+        }
+        core.recorder.end(&core.endpoint.journal, self.number, true);
+        if is_first {
+            error = core.pass_on(self.comm, collective, error);
+        }
+        let poison = comm(&mut core.comms, self.comm).poison.get_or_insert_with(|| error.clone());
+        if poison.kind() != ErrorKind::Closed {
+            core.last_failure = Some((core.recorder.issued(), Failed::new(poison, None)));
+        }
+        self.end(core);
+        error
+    }
+}
+
+impl Core {
+    /// A mismatch that a notice shows, or a message that no call has taken.
+    ///
+    /// A receive checks its own messages. This finds ranks that wait for each other, or only send.
+    pub(super) fn disagreement(&mut self, index: usize, running: bool) -> Option<Error> {
+        let comm = comm(&mut self.comms, index);
+        let seats = comm.group.roster().seats().iter().enumerate().filter(|_| comm.is_unique);
+        seats.into_iter().find_map(|(rank, seat)| {
+            let notices = self.notices.waiting.range((seat.node, 0)..=(seat.node, u64::MAX));
+            let mut stamps = self.endpoint.untaken(seat.node).chain(notices.map(|(_, (_, stamp, _))| *stamp));
+            let cause = stamps.find_map(|stamp| comm.group.disagreement(&stamp, running))?;
+            Some(Error::failed(Failure::new(rank, format!("comparing calls with rank {rank}"), cause)))
+        })
+    }
+
+    /// A rank that closes a link has often failed because of another, and has said so first.
+    fn explain_closed(&mut self, index: usize, running: bool, error: Error) -> Error {
+        self.dig(DIG);
+        if let Some(mismatch) = self.disagreement(index, running) {
+            return mismatch;
+        }
+        let group = &comm(&mut self.comms, index).group;
+        let ended: Vec<_> =
+            other_cpus(group.roster(), self.local).filter(|&node| self.endpoint.has_ended(node)).collect();
+        let any = self.notices.failures(group.context()).map(|(_, failed)| failed).next();
+        match ended.iter().find_map(|&node| self.notices.failure(group.context(), node)).or(any) {
+            Some(failed) => failed.to_error(Some(error)),
+            None if ended.len() > 1 => {
+                error.and(format_args!("The links of {} have ended", report::ranks(&ended)))
+            }
+            None => error,
+        }
+    }
+
+    /// Tells the other CPU ranks, and writes the record if the cause may lie with a rank's program.
+    fn pass_on(&mut self, index: usize, running: bool, error: Error) -> Error {
+        let group = self.group(index);
+        let failed = Failed::new(&error, Some(group.collectives().wrapping_sub(running.into())));
+        let (roster, stamp) =
+            (group.roster().clone(), Stamp { context: group.context().into(), ..Stamp::default() });
+        self.tell(&roster, stamp, Notice::Failed(failed));
+        self.recorder.note_failure(&error);
+        if !matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Mismatch) {
+            return error;
+        }
+        match self.write_record() {
+            Ok(path) => {
+                error.and(format_args!("This rank's record, for `accl diagnose`, is {}", path.display()))
+            }
+            Err(unwritten) => error.and(format_args!("There is no record: {unwritten}")),
+        }
+    }
+}

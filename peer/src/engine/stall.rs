@@ -1,0 +1,139 @@
+//! A call that does not move: telling the others, learning that it never will, and its deadline.
+
+use std::time::{Duration, Instant};
+
+use accl_protocol::Node;
+use accl_protocol::call::{ANY_SOURCE, Op};
+use accl_protocol::group::Channel;
+use accl_protocol::header::Stamp;
+
+use super::notices::{Notice, Waiting};
+use super::{Core, Run, comm, report};
+use crate::{Error, ErrorKind, Result};
+
+/// A wait logs whom it awaits after this long.
+const SLOW: Duration = Duration::from_secs(10);
+
+/// When a stuck call first tells the other ranks, unless a quarter of its deadline comes sooner.
+const FIRST_NOTICE: Duration = Duration::from_secs(1);
+
+/// How much of each link a stuck call reads past, to find notices.
+const DIG: usize = 2 << 20;
+
+/// A time in which a run has not moved.
+pub(super) struct Stall {
+    since: Instant,
+    /// How long it had lasted when the others were last told.
+    told: Option<Duration>,
+    /// Whether the last look found it doomed. What it awaited may have come along with that news,
+    /// so it fails only if it is still stuck after another attempt.
+    doomed: bool,
+}
+
+impl Run {
+    /// Fails a run that is stuck for good or past its deadline, or returns when to look again.
+    ///
+    /// A run that waits for its turn has no deadline, since the run ahead of it has one.
+    pub fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Result<Duration> {
+        if self.machine.is_none() && !comm(&mut core.comms, self.comm).order.may_run(&self.ticket) {
+            return Ok(Duration::MAX);
+        }
+        let mut stall = self.stall.take().unwrap_or(Stall { since: now, told: None, doomed: false });
+        let waited = now - stall.since;
+        let due = |told: Option<Duration>, core: &Core| match told {
+            None => FIRST_NOTICE.min(core.notice_period()),
+            Some(told) => told + core.notice_period(),
+        };
+        let (expired, tells) = (waited >= core.timeout, waited >= due(stall.told, core));
+        if expired || tells {
+            core.dig(DIG);
+        }
+        match self.doom(core) {
+            Some(error) if stall.doomed || expired => return Err(self.fail(core, error)),
+            doom => stall.doomed = doom.is_some(),
+        }
+        if expired {
+            let stall = report::stall(core, self);
+            let message = format!("timed out after {:?} {stall}", core.timeout);
+            return Err(self.fail(core, Error::new(ErrorKind::TimedOut, message)));
+        } else if tells {
+            stall.told = Some(waited);
+            self.tell_waiting(core, now);
+        }
+        if waited >= SLOW && !std::mem::replace(&mut self.logged, true) {
+            let (stall, group) = (report::stall(core, self), core.group(self.comm));
+            tracing::warn!("{}: still waiting after {SLOW:?} {stall}", report::call(group, &self.plan.call));
+        }
+        let next =
+            due(stall.told, core).min(core.timeout).min(if self.logged { Duration::MAX } else { SLOW });
+        Ok(if self.stall.insert(stall).doomed { Duration::ZERO } else { next.saturating_sub(waited) })
+    }
+
+    /// The nodes that the run cannot go on without, whichever way its messages go.
+    pub(super) fn stuck_on(&self, core: &mut Core) -> Vec<Node> {
+        let (seats, call) = (core.group(self.comm).roster().seats(), &self.plan.call);
+        let mut ranks: Vec<_> = match &self.machine {
+            Some(machine) => machine.waiting().filter_map(|step| Some(step.lane()?.0)).collect(),
+            None => {
+                (call.op == Op::Recv && call.peer != ANY_SOURCE).then_some(call.peer).into_iter().collect()
+            }
+        };
+        if let Some(machine) = self.machine.as_ref().filter(|_| ranks.is_empty()) {
+            ranks.extend(machine.unflushed());
+        }
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks.into_iter().map(|rank| seats[rank].node).collect()
+    }
+
+    /// Whether it is a collective that has started, and so is its communicator's last.
+    pub(super) fn is_running_collective(&self) -> bool {
+        self.plan.call.op.is_collective() && self.machine.is_some()
+    }
+
+    /// Why the run will never end, if the other ranks have shown that.
+    fn doom(&self, core: &mut Core) -> Option<Error> {
+        let collective = self.is_running_collective();
+        if let Some(error) = core.disagreement(self.comm, collective) {
+            return Some(error);
+        } else if !core.notices.has_failures() {
+            return None;
+        }
+        let awaited = self.stuck_on(core);
+        let group = core.group(self.comm);
+        let (context, serial) = (group.context(), group.collectives().wrapping_sub(1));
+        let includes_this = |first: u32| collective && serial.wrapping_sub(first).cast_signed() >= 0;
+        let direct = awaited.iter().find_map(|&node| core.notices.failure(context, node));
+        let mut all = core.notices.failures(context).map(|(_, failed)| failed);
+        Some(
+            direct
+                .or_else(|| all.find(|failed| failed.collective.is_some_and(includes_this)))?
+                .to_error(None),
+        )
+    }
+
+    /// A communicator speaks for one collective and one other call at a time, however many are stuck.
+    fn tell_waiting(&self, core: &mut Core, now: Instant) {
+        let (ranks, pause) = (self.stuck_on(core), FIRST_NOTICE.min(core.notice_period()));
+        core.recorder.note_wait(self.number, &ranks);
+        let (collective, comm) = (self.is_running_collective(), comm(&mut core.comms, self.comm));
+        let last = &mut comm.told[usize::from(collective)];
+        if last.is_none_or(|last| now - last >= pause) {
+            *last = Some(now);
+            let other = Stamp {
+                context: (comm.group.context() | Channel::Matched as u64).into(),
+                ..Stamp::default()
+            };
+            let stamp = comm.group.last_collective().filter(|_| collective).unwrap_or(other);
+            let (roster, call) = (comm.group.roster().clone(), self.plan.call.to_string());
+            core.tell(&roster, stamp, Notice::Waiting(Waiting { call, ranks }));
+        }
+    }
+}
+
+impl Core {
+    /// How often a stuck call tells the others again.
+    pub(super) fn notice_period(&self) -> Duration {
+        SLOW.min(self.timeout / 4)
+    }
+}
