@@ -24,18 +24,9 @@ fn main() -> ExitCode {
 /// Q5: 64 MiB, with one datagram in a hundred lost in each direction.
 fn exact_under_loss(schedule: &str) {
     let hosts = Host::pair(4200);
-    for host in &hosts {
-        host.run("nft add table ip lossy");
-        host.run("nft add chain ip lossy input { type filter hook input priority 0 ; }");
-        host.run("nft add rule ip lossy input udp dport 4791 numgen random mod 100 0 counter drop");
-    }
+    hosts.iter().for_each(|host| host.lose(1));
     run(&hosts, schedule, |world| allreduce(world, 16 << 20));
-    for host in &hosts {
-        let rules = host.enter(|| output(tool("nft").args(["list", "ruleset"])));
-        let lost: usize =
-            rules.split(' ').skip_while(|&word| word != "packets").nth(1).unwrap().parse().unwrap();
-        assert!(lost > 80, "only {lost} datagrams were lost");
-    }
+    assert!(hosts.iter().all(|host| host.lost() > 80), "too few datagrams were lost");
 }
 
 /// Q1, Q3, Q4.

@@ -4,6 +4,7 @@
 //! its module's `listen` claims the rank's address, and [`Listening::connect`] reaches the others.
 
 pub mod auto;
+mod dropped;
 pub mod emulator;
 mod greeting;
 mod inbox;

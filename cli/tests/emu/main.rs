@@ -9,22 +9,9 @@ mod zmq;
 
 use std::process::ExitCode;
 
-use libtest_mimic::{Arguments, Trial};
-
 fn main() -> ExitCode {
-    let obstacle = zmq::library().as_ref().err();
-    if let Some(obstacle) = obstacle {
-        eprintln!("the tests of accl-emu did NOT run, since they need libzmq: {obstacle}");
-    }
-    let trial = |&(name, test): &(&str, fn())| {
-        let run = move || {
-            test();
-            Ok(())
-        };
-        Trial::test(name, run).with_ignored_flag(obstacle.is_some())
-    };
-    let trials = requests::TESTS.iter().chain(calls::TESTS).map(trial).collect();
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    let obstacle = zmq::library().as_ref().err().map(|error| format!("they need libzmq: {error}"));
+    accl_testbed::run_unless(obstacle, None, requests::TESTS.iter().chain(calls::TESTS).copied())
 }
 
 /// The named functions, as a list of tests.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
@@ -9,7 +10,7 @@ use std::{env, io, panic, thread};
 
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
-/// The name of the interface on each host of a [`Host::pair`].
+/// The name of the interface on each host.
 pub const INTERFACE: &str = "wire";
 
 /// A network namespace with no way out. It ends with this value and the last socket made in it.
@@ -24,13 +25,13 @@ impl Host {
     pub fn pair(mtu: usize) -> [Self; 2] {
         let hosts =
             [1, 2].map(|last| Self::new(Ipv4Addr::new(192, 0, 2, last)).expect("cannot make a namespace"));
-        let far = format!("/proc/{}/fd/{}", std::process::id(), hosts[1].namespace.as_raw_fd());
-        hosts[0].run(&format!("ip link add name {INTERFACE} type veth peer name {INTERFACE} netns {far}"));
+        hosts[0].ip(&[format!(
+            "link add name {INTERFACE} type veth peer name {INTERFACE} netns {}",
+            hosts[1].path()
+        )]);
         for host in &hosts {
-            host.run(&format!("ip address add {}/24 dev {INTERFACE}", host.ip));
             host.run(&format!("ethtool -K {INTERFACE} tso off gso off gro off tx-udp-segmentation off"));
-            host.run(&format!("ip link set dev {INTERFACE} mtu {mtu} up"));
-            host.run("ip link set dev lo up");
+            host.bring_up(mtu);
         }
         hosts
     }
@@ -43,12 +44,32 @@ impl Host {
         })
     }
 
-    /// Runs a command, given as words with spaces between, on this host.
-    pub fn run(&self, line: &str) {
+    /// Runs a command, given as words with spaces between, on this host, and returns what it printed.
+    pub fn run(&self, line: &str) -> String {
         let mut words = line.split(' ');
         let output = self.enter(|| tool(words.next().unwrap_or_default()).args(words).output());
         let output = output.unwrap_or_else(|error| panic!("{line}: {error}"));
         assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8_lossy(&output.stdout).into()
+    }
+
+    /// From now on drops, at random, this many in a hundred of the packets that come by cable. It needs `nft`.
+    pub fn lose(&self, percent: u32) {
+        let rule = format!("iifname {INTERFACE} numgen random mod 100 < {percent} counter drop");
+        self.run(&format!(
+            "nft table ip lossy {{ chain input {{ type filter hook input priority 0 ; {rule} ; }} ; }}"
+        ));
+    }
+
+    /// How many packets [`lose`](Self::lose) has dropped.
+    pub fn lost(&self) -> usize {
+        let rules = self.run("nft list ruleset");
+        rules
+            .split(' ')
+            .skip_while(|&word| word != "packets")
+            .nth(1)
+            .and_then(|count| count.parse().ok())
+            .expect(&rules)
     }
 
     /// Changes one of this host's settings under `/proc/sys/net`, such as `ipv4/tcp_sack`.
@@ -67,7 +88,27 @@ impl Host {
         Self::new(Ipv4Addr::LOCALHOST).err().map(|error| format!("cannot make a network namespace: {error}"))
     }
 
-    fn new(ip: Ipv4Addr) -> io::Result<Self> {
+    /// Gives [`INTERFACE`] its address, and turns it and loopback on.
+    pub(crate) fn bring_up(&self, mtu: usize) {
+        let address = format!("address add {}/24 dev {INTERFACE}", self.ip);
+        self.ip(&[address, format!("link set dev {INTERFACE} mtu {mtu} up"), "link set dev lo up".into()]);
+    }
+
+    /// Has one `ip` process carry out all of `lines`.
+    pub(crate) fn ip(&self, lines: &[String]) {
+        let mut batch = tempfile::NamedTempFile::new().expect("cannot make a file");
+        writeln!(batch, "{}", lines.join("\n")).expect("cannot write a file");
+        let path = batch.path().to_str().expect("the temporary folder's name is not text");
+        let output = self.enter(|| tool("ip").args(["-batch", path]).output()).expect("cannot run ip");
+        assert!(output.status.success(), "{lines:?}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    /// How `ip` can be told of this namespace.
+    pub(crate) fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())
+    }
+
+    pub(crate) fn new(ip: Ipv4Addr) -> io::Result<Self> {
         on_new_thread(|| {
             // SAFETY: only unsharing the descriptor table is unsound, and this unshares the network alone.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;

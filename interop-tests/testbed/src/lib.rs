@@ -5,6 +5,7 @@
 
 mod capture;
 mod host;
+mod switch;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -13,6 +14,7 @@ use libtest_mimic::{Arguments, Trial};
 
 pub use capture::Capture;
 pub use host::{Host, INTERFACE, tool};
+pub use switch::Switch;
 
 /// Runs `tests` by name. Where hosts cannot be made, it says why and reports each as ignored.
 pub fn main(tests: &[(&str, fn())]) -> ExitCode {
@@ -21,20 +23,35 @@ pub fn main(tests: &[(&str, fn())]) -> ExitCode {
 
 /// Like [`main`], for tests that also need the programs `tools`.
 pub fn main_with(tools: &[&str], tests: &[(&str, fn())]) -> ExitCode {
-    let arguments = Arguments::from_args();
-    let obstacle = Host::obstacle(tools);
+    run_unless(obstacle(tools), None, tests.iter().copied())
+}
+
+/// Why hosts cannot be made here, or one of `tools` cannot be run. If a user namespace would help,
+/// the process starts again in one.
+pub fn obstacle(tools: &[&str]) -> Option<String> {
+    Host::obstacle(tools).inspect(|_| rerun_in_user_namespace())
+}
+
+/// Runs `tests`, on `threads` threads unless the command line says otherwise. If there is an
+/// `obstacle`, it says so and reports each as ignored.
+pub fn run_unless(
+    obstacle: Option<String>,
+    threads: Option<usize>,
+    tests: impl IntoIterator<Item = (impl Into<String>, impl FnOnce() + Send + 'static)>,
+) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = arguments.test_threads.or(threads);
     if let Some(obstacle) = &obstacle {
-        rerun_in_user_namespace();
         eprintln!("these tests did NOT run: {obstacle}");
     }
-    let trial = |&(name, test): &(&str, fn())| {
+    let trials = tests.into_iter().map(|(name, test)| {
         let run = move || {
             test();
             Ok(())
         };
         Trial::test(name, run).with_ignored_flag(obstacle.is_some())
-    };
-    libtest_mimic::run(&arguments, tests.iter().map(trial).collect()).exit_code()
+    });
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
 /// Replaces this process by one that is root of a user namespace. It returns if that cannot help.

@@ -14,7 +14,6 @@ mod reductions;
 mod registers;
 mod requests;
 mod rig;
-mod soak;
 mod streams;
 mod subsets;
 mod tasks;

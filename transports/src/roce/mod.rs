@@ -22,6 +22,7 @@ use self::connection::Connection;
 use self::icrc::{Flow, HEADERS};
 use self::link::Link;
 use self::packet::{OVERHEAD, Packet};
+use crate::dropped::Dropped;
 use crate::inbox::Inbox;
 use crate::packets::MAX_PACKET;
 use crate::rdma::{self, Connections, Dialect, Peer, QueuePair, ROCE_PORT, Settings};
@@ -61,7 +62,7 @@ struct Roce {
     epoch: Instant,
     /// Whether an acknowledgement may be waiting for an idle moment.
     owing: bool,
-    dropped: u64,
+    dropped: Dropped,
 }
 
 impl Roce {
@@ -95,7 +96,7 @@ impl Roce {
             scratch: vec![0; READ],
             epoch: Instant::now(),
             owing: false,
-            dropped: 0,
+            dropped: Dropped::default(),
         })
     }
 
@@ -146,10 +147,7 @@ impl Roce {
                     link.connection.handle(from, datagram, packet, now).map(|()| sender = Some(node))
                 });
             if let Err(reason) = handled {
-                self.dropped += 1;
-                if self.dropped.is_power_of_two() {
-                    tracing::warn!("dropped a packet from {from}, since {reason} ({} so far)", self.dropped);
-                }
+                self.dropped.log(format_args!("a packet from {from}, since {reason}"));
             }
         }
         if let Some(link) = sender.and_then(|node| self.links[node].as_mut()) {

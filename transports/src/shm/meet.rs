@@ -16,6 +16,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
 };
 
+use crate::dropped::Dropped;
 use crate::{Network, StartError, Watch, sys};
 
 /// The pause between tries to reach a rank that is not listening yet.
@@ -54,6 +55,7 @@ pub fn meet(
     let card = [local as u32, network.members.len() as u32];
     let mut undialled: Vec<Node> = nodes.iter().copied().filter(|&node| node < local).collect();
     let (mut unnamed, mut met) = (Vec::new(), Vec::<Neighbour>::new());
+    let mut dropped = Dropped::default();
     loop {
         let dial = |node: &mut Node| name(network, *node).and_then(|name| UnixStream::connect_addr(&name));
         let mut fresh = Vec::new();
@@ -63,7 +65,7 @@ pub fn meet(
             match introduce(&socket, card, files) {
                 Ok(()) if unnamed.len() < MAX_UNNAMED => unnamed.push(Arc::new(socket)),
                 Ok(()) => {}
-                Err(error) => tracing::warn!("rank {local}: dropped a local connection: {error}"),
+                Err(error) => dropped.log(format_args!("a local connection: {error}")),
             }
         }
         for socket in std::mem::take(&mut unnamed) {
@@ -84,7 +86,7 @@ pub fn meet(
                 {
                     met.push(Neighbour { node: rank as Node, socket, files });
                 }
-                _ => tracing::warn!("rank {local}: dropped a local connection that is from no missing rank"),
+                _ => dropped.log(format_args!("a local connection that is from no missing rank")),
             }
         }
         let Some(&rank) = nodes.iter().find(|&&node| met.iter().all(|other| other.node != node)) else {

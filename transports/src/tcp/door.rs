@@ -10,6 +10,7 @@ use accl_protocol::header::{Header, WORD};
 use accl_protocol::settings::RankKind;
 use socket2::{Domain, Socket, Type};
 
+use crate::dropped::Dropped;
 use crate::greeting::Greeting;
 use crate::{Network, Watch, sys};
 
@@ -25,9 +26,6 @@ const SPARE_CALLERS: usize = 16;
 /// How long to leave the listener alone after it failed, as it does with no descriptors left.
 const REST: Duration = Duration::from_millis(100);
 
-/// Refusals that are logged as warnings. Later ones are logged for debugging only.
-const WARNINGS: usize = 16;
-
 /// Bytes that a connection should be able to hold for a rank that is not reading.
 const RECEIVE_BUFFER: i32 = 4 << 20;
 
@@ -35,7 +33,7 @@ pub(super) struct Door {
     listener: Arc<TcpListener>,
     callers: Vec<Caller>,
     failed: Option<Instant>,
-    refusals: usize,
+    dropped: Dropped,
 }
 
 /// A connection from one of the cluster's addresses.
@@ -61,7 +59,12 @@ impl Door {
     pub fn open(address: SocketAddr) -> io::Result<Self> {
         let socket = bound_socket(address)?;
         socket.listen(BACKLOG)?;
-        Ok(Self { listener: Arc::new(socket.into()), callers: Vec::new(), failed: None, refusals: 0 })
+        Ok(Self {
+            listener: Arc::new(socket.into()),
+            callers: Vec::new(),
+            failed: None,
+            dropped: Dropped::default(),
+        })
     }
 
     /// Accepts who is waiting, and offers each caller that can be named to `admit`, which may refuse it.
@@ -144,12 +147,7 @@ impl Door {
     }
 
     fn refuse(&mut self, address: SocketAddr, reason: &str) {
-        self.refusals += 1;
-        if self.refusals <= WARNINGS {
-            tracing::warn!("dropped a connection from {address}: {reason}");
-        } else {
-            tracing::debug!("dropped a connection from {address}: {reason}");
-        }
+        self.dropped.log(format_args!("a connection from {address}: {reason}"));
     }
 }
 

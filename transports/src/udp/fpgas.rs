@@ -10,6 +10,7 @@ use accl_protocol::links::LinkError;
 use super::paced::Paced;
 use super::port::{Port, READ};
 use super::reassembly::Reassembly;
+use crate::dropped::Dropped;
 use crate::inbox::Inbox;
 use crate::route::link_error;
 use crate::sys::{self, Arrival};
@@ -22,7 +23,7 @@ pub(super) struct Fpgas {
     pub links: Vec<FpgaLink>,
     port: Port,
     scratch: Vec<u8>,
-    strangers: u64,
+    dropped: Dropped,
 }
 
 pub(super) struct FpgaLink {
@@ -34,7 +35,7 @@ pub(super) struct FpgaLink {
 
 impl Fpgas {
     pub fn new(port: Port) -> Self {
-        Self { links: Vec::new(), port, scratch: vec![0; READ], strangers: 0 }
+        Self { links: Vec::new(), port, scratch: vec![0; READ], dropped: Dropped::default() }
     }
 
     /// Adds a link to `node`, over a route whose datagrams hold `room` bytes, and returns its index.
@@ -105,13 +106,8 @@ impl Fpgas {
         self.note_drops(drops);
         let Some(index) = self.links.iter().position(|link| Some(link.address) == source) else {
             // An empty one is a CPU rank's knock (D11).
-            self.strangers += u64::from(len > 0);
-            if len > 0 && self.strangers.is_power_of_two() {
-                let source = source.map_or("an unknown address".into(), |source| source.to_string());
-                tracing::warn!(
-                    "dropped a datagram from {source}, which is no rank ({} so far)",
-                    self.strangers
-                );
+            if let Some(source) = source.filter(|_| len > 0) {
+                self.dropped.log(format_args!("a datagram from {source}, which is no rank"));
             }
             return true;
         };
