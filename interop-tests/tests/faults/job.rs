@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 use std::{env, thread};
 
-use accl_peer::cluster::TransportKind;
+use accl_peer::cluster::{CredentialsFile, TransportKind};
 use accl_testbed::{Host, Switch};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -51,6 +51,7 @@ impl Job {
         let places: Vec<_> = (0..size).map(place).collect();
         let switch = Switch::new(places.iter().max().unwrap() + 2, 9000);
         let folder = tempfile::tempdir().unwrap();
+        CredentialsFile::create(folder.path().join("credentials")).unwrap();
         Self { ranks: places.iter().map(|_| None).collect(), transport, places, switch, folder }
     }
 
@@ -101,7 +102,9 @@ impl Job {
         fs::write(&file, cluster).unwrap();
         let mut command = Command::new(env::current_exe().unwrap());
         command.env(rank::VARIABLE, "1").env("ACCL_CLUSTER", file).env("ACCL_RANK", rank.to_string());
-        command.env("ACCL_RECORDS", self.folder.path());
+        command
+            .env("ACCL_RECORDS", self.folder.path())
+            .env("ACCL_CREDENTIALS", self.folder.path().join("credentials"));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&log).unwrap());
         let mut child = host.enter(|| command.spawn()).unwrap();
         let (lines, (sender, answers)) =

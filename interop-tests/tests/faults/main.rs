@@ -15,9 +15,9 @@ mod table;
 use std::process::ExitCode;
 use std::sync::RwLock;
 
-use accl_peer::cluster::TransportKind::{self, Auto, Roce, Shm, Tcp, Udp};
+use accl_peer::cluster::TransportKind::{self, Auto, Quic, Roce, Shm, Tcp, Udp};
 
-const TRANSPORTS: [TransportKind; 5] = [Shm, Auto, Tcp, Udp, Roce];
+const TRANSPORTS: [TransportKind; 6] = [Shm, Auto, Tcp, Udp, Roce, Quic];
 
 /// Most trials only wait, so more run at once than there are cores.
 const THREADS: usize = 6;

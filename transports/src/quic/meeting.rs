@@ -135,7 +135,9 @@ impl Meeting {
         if keys_differ(cause) {
             self.denials.get_or_insert((0, now)).0 += 1;
             self.outcome = OTHER_CREDENTIALS.into();
-            strangers.log(format_args!("a handshake with {}, which has other credentials", self.wire.peer));
+            strangers
+                .dropped
+                .log(format_args!("a handshake with {}, which has other credentials", self.wire.peer));
         } else if matches!(cause, ConnectionError::ConnectionClosed(close)
             if close.error_code == TransportErrorCode::CONNECTION_REFUSED)
         {
@@ -144,7 +146,7 @@ impl Meeting {
         } else {
             // The cause may quote the other end, which has proved nothing.
             let cause = cause.to_string().escape_debug().take(200).collect::<String>();
-            strangers.log(format_args!("a handshake with {}: {cause}", self.wire.peer));
+            strangers.dropped.log(format_args!("a handshake with {}: {cause}", self.wire.peer));
             self.outcome = format!("the handshake failed: {cause}");
         }
     }

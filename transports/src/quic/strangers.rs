@@ -1,7 +1,6 @@
 //! Whatever is not a rank of the cluster: dropped, logged and never answered (K3).
 
-use std::fmt;
-
+use crate::dropped::Dropped;
 use crate::udp::port::Port;
 use crate::{Watch, sys};
 
@@ -14,29 +13,21 @@ const BUFFER: usize = 16 << 10;
 pub(super) struct Strangers {
     /// The socket that gets what no peer's socket does.
     port: Port,
-    count: u64,
+    pub dropped: Dropped,
 }
 
 impl Strangers {
     pub fn new(port: Port) -> std::io::Result<Self> {
         port.socket.set_recv_buffer_size(BUFFER)?;
-        Ok(Self { port, count: 0 })
+        Ok(Self { port, dropped: Dropped::default() })
     }
 
     pub fn drain(&mut self) {
         for _ in 0..READS {
             let Ok(arrival) = sys::receive_datagrams(&*self.port.socket, &mut []) else { return };
             if let Some(source) = arrival.source {
-                self.log(format_args!("a datagram from {source}, which is no rank"));
+                self.dropped.log(format_args!("a datagram from {source}, which is no rank"));
             }
-        }
-    }
-
-    /// Says what was dropped, ever more rarely.
-    pub fn log(&mut self, what: fmt::Arguments<'_>) {
-        self.count += 1;
-        if self.count.is_power_of_two() {
-            tracing::warn!("dropped {what} ({} so far)", self.count);
         }
     }
 
