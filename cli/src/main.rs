@@ -54,6 +54,7 @@ fn start_logging() -> Result<(), Failure> {
     }
     let level = filter.default_level().unwrap_or(LevelFilter::WARN);
     let lines = tracing_subscriber::fmt::layer()
+        .with_ansi(false)
         .with_writer(io::stderr)
         .with_span_events(FmtSpan::CLOSE)
         .with_target(level > LevelFilter::WARN);
