@@ -71,6 +71,7 @@ pub use startup::{Listener, init, join, listen};
 pub use stream::Stream;
 pub use waiting::{Pending, wait_all, wait_any, wait_some};
 
+// A link to docs/library.md, so that the package holds a copy.
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../guide.md")]
 struct Guide;

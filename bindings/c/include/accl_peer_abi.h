@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define ACCL_PEER_VERSION "0.1.0"
+
 typedef enum {
     ACCL_OP_COPY = 1,
     ACCL_OP_COMBINE = 2,

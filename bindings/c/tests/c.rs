@@ -21,7 +21,8 @@ fn header_is_current() {
         enumeration("accl_dtype", "ACCL", DType::VARIANTS.iter().map(|&dtype| (dtype, dtype as u8))),
         enumeration("accl_function", "ACCL", functions.map(|&function| (function, function as u8))),
     ];
-    config.after_includes = Some(enumerations.join("\n"));
+    let version = concat!("\n#define ACCL_PEER_VERSION \"", env!("CARGO_PKG_VERSION"), "\"");
+    config.after_includes = Some(format!("{version}\n{}", enumerations.join("\n")));
     let mut generated = Vec::new();
     let builder = cbindgen::Builder::new().with_config(config).with_src(source("src/lib.rs"));
     builder.generate().unwrap().write(&mut generated);
