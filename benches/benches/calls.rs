@@ -1,11 +1,12 @@
-//! What the library adds to a message: matching it among many, and making the call as a request.
+//! What the library adds to a message: matching it among many, making the call as a request, and
+//! its other features.
 //!
-//! `cargo bench -p accl-benches --bench calls` prints both tables. Ranks talk through shared memory.
+//! `cargo bench -p accl-benches --bench calls` prints the three tables. Ranks talk through shared memory.
 
 use std::time::Duration;
 
 use accl_peer::cluster::{Cluster, TransportKind};
-use accl_peer::{ANY_SOURCE, Communicator, Function, Result, op};
+use accl_peer::{ANY_SOURCE, Communicator, Function, Result, Streamed, op};
 use rustix::time::{ClockId, clock_gettime};
 
 const DEPTHS: [u32; 4] = [10, 1000, 10_000, 100_000];
@@ -13,6 +14,9 @@ const DEPTHS: [u32; 4] = [10, 1000, 10_000, 100_000];
 const MESSAGES: u32 = 10_000;
 /// The calls in a sample of a way of calling. They are few, so that most samples are not interrupted.
 const CALLS: u32 = 100;
+
+/// The bytes at which features are timed. Nothing was tuned to them.
+const SIZES: [usize; 3] = [100, 20_000, 3_000_000];
 
 /// A clock, and how many samples a figure is the median of.
 type Method = (ClockId, usize);
@@ -25,6 +29,7 @@ fn main() -> Result<()> {
     let [first, second] = on_both([0, 1], |rank| accl_peer::join(&cluster, rank))?;
     matching(&first, &second)?;
     ways_of_calling([&first, &second])?;
+    features([&first, &second])?;
     on_both([first, second], Communicator::close).map(drop)
 }
 
@@ -134,6 +139,74 @@ fn ways_of_calling(ranks: [&Communicator; 2]) -> Result<()> {
         (0, 0) | (1, 1) => op::send(buffer, 1 - world.rank(), 0),
         _ => op::recv(buffer, 1 - world.rank(), 0));
     row!("allreduce", |world, turn, buffer| _ => op::allreduce_in_place(buffer, Function::Sum));
+    Ok(())
+}
+
+/// In each row, each rank passes a buffer to the other and gets one back.
+fn features(ranks: [&Communicator; 2]) -> Result<()> {
+    type Buffers = (Vec<f32>, Vec<f32>);
+    type Feature = fn(&Communicator, &tokio::runtime::Runtime, &mut Buffers) -> Result<()>;
+    const SUM: Function = Function::Sum;
+    let rows: [(&str, Feature); 9] = [
+        ("allreduce", |comm, _, (input, output)| comm.allreduce(input, output, SUM)),
+        ("allreduce, compressed", |comm, _, (input, output)| {
+            comm.run(op::allreduce(input, output, SUM).compressed())
+        }),
+        ("allreduce, as a request", |comm, _, buffers| {
+            let (input, output) = std::mem::take(buffers);
+            Ok(comm
+                .start(op::allreduce(input, output, SUM))
+                .wait()
+                .map(|done| *buffers = (done.input, done.output))?)
+        }),
+        ("allreduce, awaited", |comm, runtime, buffers| {
+            let (input, output) = std::mem::take(buffers);
+            let request = comm.start(op::allreduce(input, output, SUM));
+            Ok(runtime.block_on(request).map(|done| *buffers = (done.input, done.output))?)
+        }),
+        ("allreduce on a new subset", |comm, _, (input, output)| {
+            comm.subset(&[1, 0])?.allreduce(input, output, SUM)
+        }),
+        ("allreduce on a new split", |comm, _, (input, output)| {
+            comm.split(Some(0), 0)?.expect("it gave a colour").allreduce(input, output, SUM)
+        }),
+        ("sendrecv", |comm, _, (input, output)| {
+            comm.sendrecv(input, (1 - comm.rank(), 0), output, (1 - comm.rank(), 0)).map(drop)
+        }),
+        ("stream_put, and a read", |comm, _, (input, output)| {
+            comm.stream_put(input, 1 - comm.rank(), 3)?;
+            comm.stream(3).read(output).map(drop)
+        }),
+        ("sendrecv from a stream to a stream", |comm, _, (input, output)| {
+            let (other, stream) = ((1 - comm.rank(), 0), || Streamed::<f32>::new(4, input.len()));
+            comm.stream(4).write(input)?;
+            comm.sendrecv(stream(), other, stream(), other)?;
+            comm.stream(4).read(output).map(drop)
+        }),
+    ];
+    println!("\n{:<44}{}", "us for this many bytes", SIZES.map(|bytes| format!("{bytes:>9}")).concat());
+    for (name, feature) in rows {
+        print!("{name:<44}");
+        for bytes in SIZES {
+            let [time, _] = on_both(ranks, |world| {
+                let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+                let (mut buffers, calls) =
+                    ((vec![1.0; bytes / 4], vec![0.0; bytes / 4]), CALLS.min(1 + (1 << 20) / bytes as u32));
+                let time = median(LATENCY, calls, || {
+                    (0..calls).try_for_each(|_| feature(world, &runtime, &mut buffers))
+                });
+                assert!(
+                    buffers
+                        .1
+                        .iter()
+                        .all(|&value| value == if name.starts_with("allreduce") { 2.0 } else { 1.0 })
+                );
+                time
+            })?;
+            print!("{:>9.1}", time / 1e3);
+        }
+        println!();
+    }
     Ok(())
 }
 

@@ -57,7 +57,9 @@ impl Stream {
                 format!("stream sources hold at most {MAX_HELD_BYTES} bytes that no call has taken");
             return Err(self.context(Error::new(ErrorKind::Invalid, message)));
         }
-        engine.core.sources.push(self.id, self.session.0.local, bytes);
+        let mut message = engine.core.sources.buffer(bytes.len());
+        message.extend_from_slice(bytes);
+        engine.core.sources.push(self.id, self.session.0.local, message);
         engine.announce();
         Ok(())
     }

@@ -12,6 +12,7 @@ mod report;
 mod requests;
 mod run;
 mod search;
+mod staging;
 mod stall;
 mod wait;
 

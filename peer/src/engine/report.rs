@@ -36,8 +36,8 @@ pub(crate) fn call(group: &Group, call: &Call) -> String {
 #[cold]
 pub(super) fn stall(core: &mut Core, run: &Run) -> String {
     let (roster, awaited) = (core.group(run.comm).roster().clone(), run.stuck_on(core));
-    let mut text = match (&run.machine, &run.source) {
-        (None, Some((id, bytes))) => format!("for {} bytes to be written to stream {id}", bytes.len()),
+    let mut text = match (&run.machine, run.staging.as_ref().and_then(|staging| staging.source)) {
+        (None, Some((id, bytes))) => format!("for {bytes} bytes to be written to stream {id}"),
         (None, None) => "while no message that fits has arrived".into(),
         (Some(machine), _) => {
             let steps = machine.waiting().filter(|step| step.lane().is_some());

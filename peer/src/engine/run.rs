@@ -15,6 +15,7 @@ use tracing::Span;
 use tracing::level_filters::LevelFilter;
 
 use super::order::Ticket;
+use super::staging::{Staging, Transfer};
 use super::stall::Stall;
 use super::{Comm, Core, comm, report};
 use crate::{Error, ErrorKind, Result};
@@ -27,10 +28,10 @@ const POISONED: &str = "the communicator failed earlier";
 pub(crate) struct Task {
     pub call: Call,
     pub layouts: Layouts,
-    /// The stream that the input comes from, and how many bytes.
-    pub source: Option<(u8, usize)>,
-    /// The same for the output.
-    pub sink: Option<(u8, usize)>,
+    /// Set if the input is a stream.
+    pub source: Transfer,
+    /// Set if the output is.
+    pub sink: Transfer,
 }
 
 /// A call that has been issued.
@@ -45,8 +46,7 @@ pub(crate) struct Run {
     deferred: bool,
     /// Set once the call's turn has come and its input is there.
     pub(super) machine: Option<Box<Machine>>,
-    pub(super) source: Option<(u8, Vec<u8>)>,
-    sink: Option<(u8, Vec<u8>)>,
+    pub(super) staging: Option<Box<Staging>>,
     /// Its number in the rank's record.
     pub(super) number: usize,
     pub(super) stall: Option<Stall>,
@@ -106,7 +106,6 @@ impl Run {
         let (roster, rank) = (comm.group.roster(), comm.group.rank());
         let channel = roster.channel(rank, call);
         let posted = channel == Channel::Matched && call.op == Op::Recv;
-        let stage = |(id, bytes)| (id, vec![0; bytes]);
         let number =
             core.recorder.begin(&mut core.endpoint.journal, call, comm.group.context(), comm.collectives);
         comm.collectives = comm.collectives.wrapping_add(call.op.is_collective().into());
@@ -119,8 +118,7 @@ impl Run {
             posting: posted.then(|| core.endpoint.post(comm.group.pattern(call.peer, call.tag), request)),
             deferred: posted && (request || call.is_open()),
             machine: None,
-            source: task.source.map(stage),
-            sink: task.sink.map(stage),
+            staging: call.streamed.then(|| Staging::new(task.source, task.sink)),
             number,
             stall: None,
             span: (LevelFilter::current() >= LevelFilter::DEBUG).then(|| span(core.local, number, call)),
@@ -153,13 +151,12 @@ impl Run {
                 if let Some(sent) = self.machine.as_ref().and_then(|machine| machine.envelope()) {
                     self.plan.call.tag = sent.tag;
                 }
-                if let Some((id, bytes)) = &self.sink {
+                if let Some(staging) = self.staging.take() {
                     let call = &self.plan.call;
-                    let bytes =
-                        if call.up_to { &bytes[..call.count * call.types.output.width()] } else { bytes };
-                    let seats = comm(&mut core.comms, self.comm).group.roster().seats();
+                    let seats = core.group(self.comm).roster().seats();
                     let sender = if call.op == Op::Recv { seats[call.peer].node } else { core.local };
-                    core.endpoint.streams().push(*id, sender, bytes);
+                    let len = call.up_to.then(|| call.count * call.types.output.width());
+                    staging.finish(core.endpoint.streams(), sender, len);
                 }
                 core.recorder.end(&core.endpoint.journal, self.number, false);
                 self.end(core);
@@ -232,10 +229,9 @@ impl Run {
         let machine = match &mut self.machine {
             Some(machine) => machine,
             None => {
-                let mut starved = |(id, bytes): &mut (u8, Vec<u8>)| {
-                    !bytes.is_empty() && core.sources.read(*id, bytes).is_none()
-                };
-                if !comm.order.may_run(&self.ticket) || self.source.as_mut().is_some_and(&mut starved) {
+                let starved =
+                    |staging: &mut Staging| !staging.begin(&mut core.sources, core.endpoint.streams());
+                if !comm.order.may_run(&self.ticket) || self.staging.as_deref_mut().is_some_and(starved) {
                     return Ok(Progress::Stuck);
                 }
                 self.stall = None;
@@ -251,11 +247,10 @@ impl Run {
                 machine
             }
         };
-        let mut buffers = Buffers {
-            input: self.source.as_ref().map_or(buffers.input, |(_, bytes)| bytes),
-            output: self.sink.as_mut().map_or(&mut *buffers.output, |(_, bytes)| bytes),
-            ..*buffers
-        };
+        let mut buffers = Buffers { output: &mut *buffers.output, ..*buffers };
+        if let Some(staging) = &mut self.staging {
+            staging.replace(&mut buffers);
+        }
         let mut ports =
             Ports { group: &mut comm.group, endpoint: &mut core.endpoint, links: &mut *core.transport };
         machine.advance(&self.plan, &mut ports, &mut buffers).map_err(|failure| Error::failed(*failure))

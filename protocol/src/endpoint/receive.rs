@@ -168,21 +168,20 @@ impl Endpoint {
             peer.held.push(&mut self.pool, header, offset, bytes);
             return Ok(());
         }
+        if offset == 0 {
+            peer.partial = self.streams.buffer(header.payload_len());
+        }
         peer.partial.extend_from_slice(bytes);
         self.pool.held += bytes.len();
         if offset + bytes.len() == header.payload_len() {
+            let whole = std::mem::take(&mut peer.partial);
+            self.pool.held -= whole.len();
             if let Some(id) = header.stream {
-                self.streams.push(id, from, &peer.partial);
+                self.streams.push(id, from, whole);
             } else {
-                self.pool.held += cost(&peer.partial);
-                self.notices.arrived.push_back(Notice {
-                    node: from,
-                    stamp: header.stamp,
-                    text: peer.partial.clone(),
-                });
+                self.pool.held += cost(&whole);
+                self.notices.arrived.push_back(Notice { node: from, stamp: header.stamp, text: whole });
             }
-            self.pool.held -= peer.partial.len();
-            peer.partial.clear();
         }
         Ok(())
     }
