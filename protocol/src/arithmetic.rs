@@ -1,7 +1,5 @@
 //! Reductions and conversions on unaligned little-endian bytes (A1 to A3).
 
-use std::convert::identity;
-
 pub use accl_simd::Operands;
 use accl_simd::{Lanes, zip};
 
@@ -54,14 +52,10 @@ impl Arithmetic {
         }
         // A compiler may swap the sides of a sum or product, so the NaN that survives is chosen here.
         macro_rules! floats {
-            ($type:ty, $wide:expr, $narrow:expr) => {
+            ($type:ty) => {
                 match self.function {
-                    Function::Product => each!($type, |a, b| $narrow(
-                        $wide(a) * if $wide(a).is_nan() { 1.0 } else { $wide(b) }
-                    )),
-                    _ => each!($type, |a, b| $narrow(
-                        $wide(a) + if $wide(a).is_nan() { 0.0 } else { $wide(b) }
-                    )),
+                    Function::Product => each!($type, |a, b| a * if a.is_nan() { 1.0 } else { b }),
+                    _ => each!($type, |a, b| a + if a.is_nan() { 0.0 } else { b }),
                 }
             };
         }
@@ -85,9 +79,10 @@ impl Arithmetic {
             }
             (.., DType::F16, Rounding::Nearest) => accl_simd::compute_f16::<false, false>(out, operands),
             (.., DType::F16, Rounding::Zero) => accl_simd::compute_f16::<false, true>(out, operands),
-            (.., DType::Bf16, _) => floats!(u16, widen_bf16, narrow_bf16),
-            (.., DType::F32, _) => floats!(f32, identity::<f32>, identity),
-            (.., DType::F64, _) => floats!(f64, identity::<f64>, identity),
+            (Function::Product, _, DType::Bf16, _) => accl_simd::compute_bf16::<true>(out, operands),
+            (.., DType::Bf16, _) => accl_simd::compute_bf16::<false>(out, operands),
+            (.., DType::F32, _) => floats!(f32),
+            (.., DType::F64, _) => floats!(f64),
             (.., DType::I8, _) => integers!(i8),
             (.., DType::U8, _) => integers!(u8),
             (.., DType::I32, _) => integers!(i32),
@@ -126,19 +121,10 @@ impl Arithmetic {
     }
 }
 
-#[inline(always)]
-fn widen_bf16(bits: u16) -> f32 {
-    f32::from_bits(u32::from(bits) << 16)
-}
-
-/// Rounds to the nearest, ties to even, with no branch. A NaN made from bf16 values has no low bits.
-#[inline(always)]
-fn narrow_bf16(value: f32) -> u16 {
-    ((value.to_bits() + 0x7fff + (value.to_bits() >> 16 & 1)) >> 16) as u16
-}
-
 #[cfg(test)]
 mod tests {
+    use std::convert::identity;
+
     use super::*;
     use crate::element::{Element, bf16, f16};
 

@@ -37,6 +37,15 @@ pub fn compute_f16<const PRODUCT: bool, const TRUNCATE: bool>(out: &mut [u8], op
     portable::zip(out, operands, portable::compute_f16::<PRODUCT, TRUNCATE>);
 }
 
+/// Adds or multiplies bf16 values, and rounds to the nearest, with ties to even. Of two NaNs the left one survives.
+pub fn compute_bf16<const PRODUCT: bool>(out: &mut [u8], operands: Operands<'_>) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = x86::Cpu::detect() {
+        return cpu.compute_bf16::<PRODUCT>(out, operands);
+    }
+    portable::zip(out, operands, portable::compute_bf16::<PRODUCT>);
+}
+
 /// The element types whose maximum and minimum a compiler does not vectorise by itself.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -127,6 +136,9 @@ mod tests {
                 compute_f16::<true, TRUNCATE>(&mut fast, operands);
                 portable::zip(&mut plain, operands, portable::compute_f16::<true, TRUNCATE>);
                 assert!(fast == plain, "product, shifted by {shift}");
+                compute_bf16::<TRUNCATE>(&mut fast, operands);
+                portable::zip(&mut plain, operands, portable::compute_bf16::<TRUNCATE>);
+                assert!(fast == plain, "bf16, shifted by {shift}");
             }
         }
     }

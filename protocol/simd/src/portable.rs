@@ -46,6 +46,15 @@ pub fn compute_f16<const PRODUCT: bool, const TRUNCATE: bool>(left: [u8; 2], rig
     narrow::<TRUNCATE>((if PRODUCT { left * right } else { left + right }).to_le_bytes())
 }
 
+/// Rounds with no branch. A NaN made from bf16 values has no low bits, so it stays one.
+#[inline(always)]
+pub fn compute_bf16<const PRODUCT: bool>(left: [u8; 2], right: [u8; 2]) -> [u8; 2] {
+    let [left, right] = [left, right].map(|half| f32::from_bits(u32::from(u16::from_le_bytes(half)) << 16));
+    let right = if left.is_nan() { left } else { right };
+    let bits = (if PRODUCT { left * right } else { left + right }).to_bits();
+    (((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16).to_le_bytes()
+}
+
 pub fn extreme<const MAX: bool>(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
     macro_rules! each {
         ($type:ty) => {

@@ -1,4 +1,4 @@
-//! AVX2 and F16C.
+//! AVX2, F16C and FMA.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -8,14 +8,17 @@ use half::{bf16, f16};
 
 use crate::{Lanes, Operands, portable};
 
-/// Proof that this CPU has AVX2 and F16C.
+/// Proof that this CPU has AVX2, F16C and FMA.
 #[derive(Clone, Copy)]
 pub struct Cpu(());
 
 impl Cpu {
     #[inline]
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Self(()))
+        (is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("f16c")
+            && is_x86_feature_detected!("fma"))
+        .then_some(Self(()))
     }
 
     #[inline]
@@ -36,6 +39,11 @@ impl Cpu {
     ) {
         // SAFETY: `self` proves that the CPU has the features.
         unsafe { compute_f16::<PRODUCT, TRUNCATE>(out, operands) }
+    }
+
+    pub fn compute_bf16<const PRODUCT: bool>(self, out: &mut [u8], operands: Operands<'_>) {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { compute_bf16::<PRODUCT>(out, operands) }
     }
 
     pub fn extreme<const MAX: bool>(self, lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
@@ -59,12 +67,12 @@ impl Cpu {
     }
 }
 
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([u8; N], [u8; N]) -> [u8; N]) {
     portable::zip(out, operands, op);
 }
 
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn extreme<const MAX: bool>(lanes: Lanes, out: &mut [u8], operands: Operands<'_>) {
     macro_rules! each {
         ($vector:ty, $op:expr) => {{
@@ -100,7 +108,7 @@ fn extreme<const MAX: bool>(lanes: Lanes, out: &mut [u8], operands: Operands<'_>
 
 /// Compares 16-bit floats as magnitudes with their signs applied, which makes the two zeros equal.
 #[inline]
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn greater_halves(left: __m256i, right: __m256i, infinity: u16) -> __m256i {
     let magnitude = _mm256_set1_epi16(i16::MAX);
     let (a, b) = (_mm256_and_si256(left, magnitude), _mm256_and_si256(right, magnitude));
@@ -125,21 +133,51 @@ fn in_vectors<'a, 'b, const V: usize>(
     (&mut out[whole..], rest)
 }
 
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn compute_f16<const PRODUCT: bool, const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
+    // On Zen the adders also convert, so a sum is quicker on the multipliers, as `left × 1 + right`.
+    let one = std::hint::black_box(_mm256_set1_ps(1.0));
     let (out, operands) = in_vectors(out, operands, |left, right| {
         let (left, right) = (load_halves(left), load_halves(right));
         let right = _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(left, left), right);
         store_halves::<TRUNCATE>(if PRODUCT {
             _mm256_mul_ps(left, right)
         } else {
-            _mm256_add_ps(left, right)
+            _mm256_fmadd_ps(left, one, right)
         })
     });
     portable::zip(out, operands, portable::compute_f16::<PRODUCT, TRUNCATE>);
 }
 
-#[target_feature(enable = "avx2,f16c")]
+/// The even and the odd elements are computed apart, which takes no shuffle, and rounded together.
+#[target_feature(enable = "avx2,f16c,fma")]
+fn compute_bf16<const PRODUCT: bool>(out: &mut [u8], operands: Operands<'_>) {
+    let compute = |left, right| {
+        let (left, right) = (_mm256_castsi256_ps(left), _mm256_castsi256_ps(right));
+        _mm256_castps_si256(if PRODUCT { _mm256_mul_ps(left, right) } else { _mm256_add_ps(left, right) })
+    };
+    let (out, operands) = in_vectors(out, operands, |left, right| {
+        // SAFETY: any 32 bytes are a vector.
+        let [left, right] = [left, right].map(|bytes| unsafe { transmute::<[u8; 32], __m256i>(bytes) });
+        let (magnitude, infinity) =
+            (_mm256_set1_epi16(i16::MAX), _mm256_set1_epi16(bf16::INFINITY.to_bits() as i16));
+        let nan = _mm256_cmpgt_epi16(_mm256_and_si256(left, magnitude), infinity);
+        let (right, mask) = (_mm256_andnot_si256(nan, right), _mm256_set1_epi32(-1 << 16));
+        let even = compute(_mm256_slli_epi32::<16>(left), _mm256_slli_epi32::<16>(right));
+        let odd = compute(_mm256_and_si256(left, mask), _mm256_and_si256(right, mask));
+        let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
+        let dropped = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
+        // Over a half rounds up, and so does a half if the kept bits are odd.
+        let tipped = _mm256_or_si256(dropped, _mm256_and_si256(kept, _mm256_set1_epi16(1)));
+        let up =
+            _mm256_cmpgt_epi16(_mm256_xor_si256(tipped, _mm256_set1_epi16(i16::MIN)), _mm256_setzero_si256());
+        // SAFETY: any vector is 32 bytes.
+        unsafe { transmute::<__m256i, [u8; 32]>(_mm256_sub_epi16(kept, up)) }
+    });
+    portable::zip(out, operands, portable::compute_bf16::<PRODUCT>);
+}
+
+#[target_feature(enable = "avx2,f16c,fma")]
 fn narrow<const TRUNCATE: bool>(out: &mut [u8], from: &[u8]) {
     let mut nans = _mm256_setzero_ps();
     portable::map(out, from, |floats| {
@@ -152,7 +190,7 @@ fn narrow<const TRUNCATE: bool>(out: &mut [u8], from: &[u8]) {
     portable::map(&mut out[done..], &from[done * 2..], portable::narrow::<TRUNCATE>);
 }
 
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn widen(out: &mut [u8], from: &[u8]) {
     let mut nans = _mm256_setzero_ps();
     portable::map(out, from, |halves| {
@@ -165,7 +203,7 @@ fn widen(out: &mut [u8], from: &[u8]) {
     portable::map(&mut out[done * 2..], &from[done..], portable::widen);
 }
 
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn stream(out: &mut [u8], from: &[u8]) {
     let (head, out) = out.split_at_mut(out.as_ptr().align_offset(64).min(out.len()));
     let (first, from) = from.split_at(head.len());
@@ -187,20 +225,20 @@ fn stream(out: &mut [u8], from: &[u8]) {
 /// Marks the lanes of `floats` that are NaN. The instructions make a NaN quiet, so a conversion that
 /// must keep its bits is done again without them.
 #[inline]
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn with_nans(marks: __m256, floats: __m256) -> __m256 {
     _mm256_or_ps(marks, _mm256_cmp_ps::<_CMP_UNORD_Q>(floats, floats))
 }
 
 #[inline]
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn load_halves(halves: [u8; 16]) -> __m256 {
     // SAFETY: any 16 bytes are a vector of integers.
     _mm256_cvtph_ps(unsafe { transmute::<[u8; 16], __m128i>(halves) })
 }
 
 #[inline]
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 fn store_halves<const TRUNCATE: bool>(floats: __m256) -> [u8; 16] {
     let halves = if TRUNCATE {
         // The instruction would stop at the largest finite f16. Scaling up and back makes the
