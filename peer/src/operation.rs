@@ -133,7 +133,7 @@ impl<I: Input, O: Output> Operation<I, O> {
         };
         let source = source.filter(|_| reads > 0).map(|id| (id, input));
         let sink = sink.filter(|_| writes > 0).map(|id| (id, output));
-        for (_, bytes) in source.into_iter().chain(sink) {
+        if let Some(bytes) = source.map(|(_, bytes)| bytes).max(sink.map(|(_, bytes)| bytes)) {
             call.streamed = true;
             if call.in_place {
                 return Err((call, InvalidCall::StreamInPlace));
@@ -146,15 +146,17 @@ impl<I: Input, O: Output> Operation<I, O> {
             custom.filter(|custom| custom.dtype == types.input).ok_or((call, InvalidCall::Reduction))?;
         }
         let operand = operand.map_or(0, |(_, bytes)| bytes.len());
-        for (name, bytes, dtype, blocks) in [
-            ("input", input, types.input, blocks[0]),
-            ("second operand", operand, types.operand, usize::from(call.op == Op::Combine)),
-            ("output", output, types.output, blocks[1]),
-        ] {
-            if blocks > 0 && bytes != call.count.saturating_mul(blocks * dtype.width()) {
-                return Err((call, InvalidCall::Length { name, bytes, dtype, blocks, count: call.count }));
+        let check = |name, bytes: usize, dtype: DType, blocks: usize| {
+            let fits = blocks == 0 || bytes == call.count.saturating_mul(blocks * dtype.width());
+            if fits {
+                Ok(())
+            } else {
+                Err((call, InvalidCall::Length { name, bytes, dtype, blocks, count: call.count }))
             }
-        }
+        };
+        check("input", input, types.input, blocks[0])?;
+        check("second operand", operand, types.operand, usize::from(call.op == Op::Combine))?;
+        check("output", output, types.output, blocks[1])?;
         Ok(Task { call, layouts, source, sink })
     }
 

@@ -81,39 +81,43 @@ pub enum Op {
     Nop = 255,
 }
 
+/// Whether `$op` is one of those named, in one test of a mask. Each call asks this some twenty times.
+macro_rules! is_one_of {
+    ($op:expr; $($name:ident)|*) => {
+        1u32.wrapping_shl($op as u32) & const { 0 $(| 1u32.wrapping_shl(Op::$name as u32))* } != 0
+    };
+}
+
 impl Op {
     /// Whether every rank of the communicator makes the call.
     #[inline]
     pub fn is_collective(self) -> bool {
-        !self.is_point_to_point() && !matches!(self, Self::Copy | Self::Combine | Self::Nop)
+        !is_one_of!(self; Send | Recv | StreamPut | Copy | Combine | Nop)
     }
 
     /// Whether it involves one other rank, its `peer`.
     #[inline]
     pub fn is_point_to_point(self) -> bool {
-        matches!(self, Self::Send | Self::Recv | Self::StreamPut)
+        is_one_of!(self; Send | Recv | StreamPut)
     }
 
     /// Whether it has a `root`.
     #[inline]
     pub fn is_rooted(self) -> bool {
-        matches!(self.even(), Self::Bcast | Self::Scatter | Self::Gather | Self::Reduce)
+        is_one_of!(self; Bcast | Scatter | Gather | Reduce | Scatterv | Gatherv)
     }
 
     /// Whether it has a `function`.
     #[inline]
     pub fn reduces(self) -> bool {
-        matches!(
-            self.even(),
-            Self::Combine | Self::Reduce | Self::Allreduce | Self::ReduceScatter | Self::Scan | Self::Exscan
-        )
+        is_one_of!(self; Combine | Reduce | Allreduce | ReduceScatter | ReduceScatterv | Scan | Exscan)
     }
 
     /// Whether its blocks may differ in length, as [`Layout`](crate::layout::Layout)s say. With no
     /// layout they are all `count` elements.
     #[inline]
     pub fn is_varied(self) -> bool {
-        self.even() != self
+        is_one_of!(self; Scatterv | Gatherv | Allgatherv | ReduceScatterv | Alltoallv)
     }
 
     /// The same call with blocks of one length.

@@ -1,6 +1,7 @@
 //! One rank's running state in a communicator.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Rank;
 use crate::call::ANY_SOURCE;
@@ -74,6 +75,8 @@ pub struct Group {
     pub(crate) rank: Rank,
     /// Names the communicator to CPU ranks (X1). Its two lowest bits are left for the channel.
     pub(crate) context: u64,
+    /// No other communicator in this process has it, nor this one with other settings.
+    pub(crate) edition: u64,
     /// Collectives started so far.
     pub(crate) serial: u32,
     pub(crate) history: History,
@@ -96,6 +99,7 @@ impl Group {
             roster,
             rank,
             context: hash << 3 | 4,
+            edition: next_edition(),
             serial: 0,
             history: History::default(),
             sequences: vec![Default::default(); size],
@@ -112,6 +116,7 @@ impl Group {
     /// See [`Roster::set_firmware`].
     pub fn set_firmware(&mut self, firmware: &Firmware, max_segment_sizes: &[usize]) {
         Arc::make_mut(&mut self.roster).set_firmware(firmware, max_segment_sizes);
+        self.edition = next_edition();
     }
 
     /// This rank.
@@ -205,6 +210,11 @@ impl Group {
             }
         }
     }
+}
+
+fn next_edition() -> u64 {
+    static EDITIONS: AtomicU64 = AtomicU64::new(0);
+    EDITIONS.fetch_add(1, Ordering::Relaxed)
 }
 
 // FNV-1a, which the wire fixes (X1), so it must not follow a library's or Rust's version.

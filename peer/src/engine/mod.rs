@@ -214,9 +214,13 @@ impl Core {
         let comm = comm(&mut self.comms, index);
         comm.users -= 1;
         if comm.users == 0 {
-            self.recorder.note_dropped(comm.summary());
-            self.comms[index] = None;
+            self.remove(index);
         }
+    }
+
+    #[cold]
+    fn remove(&mut self, index: usize) {
+        self.comms[index].take().iter().for_each(|comm| self.recorder.note_dropped(comm.summary()));
     }
 
     pub fn write_record(&self) -> Result<PathBuf> {
@@ -247,7 +251,6 @@ impl Core {
 }
 
 impl Comm {
-    #[cold]
     fn summary(&self) -> Summary {
         (self.group.context(), self.group.roster().clone(), self.collectives)
     }

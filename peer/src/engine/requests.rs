@@ -160,6 +160,13 @@ impl Waiter for Owed {
 /// Both run the application's code, which may use this rank, so the lock is let go meanwhile.
 #[inline]
 pub(super) fn settle(engine: &mut MutexGuard<'_, Engine>) {
+    if !engine.requests.over.is_empty() {
+        wake_all(engine);
+    }
+}
+
+#[inline(never)]
+fn wake_all(engine: &mut MutexGuard<'_, Engine>) {
     while let Some(work) = engine.requests.over.pop() {
         MutexGuard::unlocked(engine, move || work.wake());
     }

@@ -259,7 +259,9 @@ impl Run {
     #[inline]
     pub(super) fn end(&mut self, core: &mut Core) {
         comm(&mut core.comms, self.comm).order.finish(&self.ticket);
-        core.machines.extend(self.machine.take());
+        if let Some(machine) = self.machine.take() {
+            core.machines.push(machine);
+        }
         core.release(self.comm);
     }
 }

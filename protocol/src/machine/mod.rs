@@ -3,11 +3,13 @@
 mod inbound;
 mod memory;
 mod outbound;
+mod script;
 
 use std::num::NonZeroU64;
 
 use memory::Memory;
 pub use memory::{Buffers, CustomReduction};
+use script::Scripts;
 
 use crate::Rank;
 use crate::arithmetic::Arithmetic;
@@ -18,7 +20,7 @@ use crate::group::{Channel, Group, Sequence};
 use crate::header::{Stamp, TAG_ANY};
 use crate::layout::Layouts;
 use crate::links::{Hint, Links};
-use crate::schedule::{Action, After, Round, Schedule, Step};
+use crate::schedule::{Action, After, Schedule, Step};
 use crate::stamp;
 
 /// A scratch or staging buffer larger than this is freed at the end of its call.
@@ -51,7 +53,8 @@ pub struct Ports<'a, L: ?Sized> {
 /// Runs one call at a time. It keeps its memory between calls, so later ones allocate nothing.
 #[derive(Debug, Default)]
 pub struct Machine {
-    round: Round,
+    scripts: Scripts,
+    /// One for each step of the round.
     cursors: Vec<Cursor>,
     /// The number of the next round.
     next_round: usize,
@@ -165,8 +168,8 @@ impl Machine {
         if state.lanes.len() < group.roster.size() {
             state.lanes.resize(group.roster.size(), Lane::default());
         }
-        self.round.steps.clear();
-        (self.round.scratch, self.next_round, self.first) = (0, 0, 0);
+        self.cursors.clear();
+        (self.next_round, self.first) = (0, 0);
     }
 
     /// Does all that can be done without waiting.
@@ -210,7 +213,7 @@ impl Machine {
 
     /// The steps that the last attempt stopped at.
     pub fn waiting(&self) -> impl Iterator<Item = &Step> {
-        let steps = self.round.steps.iter().zip(&self.cursors).enumerate().skip(self.first);
+        let steps = self.scripts.round().steps.iter().zip(&self.cursors).enumerate().skip(self.first);
         let open = steps.take_while(|(index, (step, _))| step.after != After::Fence || *index == self.first);
         open.filter(|(_, (step, cursor))| !cursor.over && may_start(step, &self.cursors))
             .map(|(_, (step, _))| step)
@@ -248,22 +251,22 @@ impl Machine {
         let (call, mut moved) = (schedule.call(), false);
         self.state.send_blocked = false;
         loop {
-            if self.first < self.round.steps.len() {
+            if self.first < self.cursors.len() {
                 if !self.pass(call, schedule.layouts(), ports, buffers)? {
                     break;
                 }
                 moved = true;
-            } else if schedule.fill(&ports.group.roster, self.next_round, &mut self.round) {
+            } else if self.scripts.turn(schedule, ports.group, self.next_round) {
                 (self.next_round, self.first) = (self.next_round + 1, 0);
                 self.state.edition = ports.endpoint.unique();
                 self.cursors.clear();
-                self.cursors.resize(self.round.steps.len(), Cursor::default());
-                let scratch = self.round.scratch * call.types.wire.width();
+                self.cursors.resize(self.scripts.round().steps.len(), Cursor::default());
+                let scratch = self.scripts.round().scratch * call.types.wire.width();
                 if self.scratch.len() < scratch {
                     self.scratch.resize(scratch, 0);
                 }
             } else {
-                self.round.steps.clear();
+                self.cursors.clear();
                 self.state.flush(ports)?;
                 if self.state.unflushed.is_empty() {
                     return Ok(Progress::Done);
@@ -276,7 +279,7 @@ impl Machine {
     }
 
     /// Tries each step that may run, and says whether any moved.
-    #[inline]
+    #[inline(never)]
     fn pass<L: Links + ?Sized>(
         &mut self,
         call: &Call,
@@ -298,7 +301,8 @@ impl Machine {
         };
         let mut worker = Worker { ports, memory, state: &mut self.state, call, layouts };
         let mut moved = false;
-        for (index, step) in self.round.steps.iter().enumerate().skip(self.first) {
+        let steps = &self.scripts.round().steps;
+        for (index, step) in steps.iter().enumerate().skip(self.first) {
             if step.after == After::Fence && index != self.first {
                 break;
             }
@@ -310,7 +314,7 @@ impl Machine {
                         worker.state.flush(worker.ports)?;
                     }
                     let last = index == self.first
-                        && self.round.steps.get(index + 1).is_none_or(|next| next.after != After::Nothing);
+                        && steps.get(index + 1).is_none_or(|next| next.after != After::Nothing);
                     worker.state.persistence.1 = if last { worker.state.persistence.0 } else { 0 };
                     let cursor = &mut self.cursors[index];
                     let progress = worker.work(step, cursor).map_err(|cause| failure(step, cause))?;

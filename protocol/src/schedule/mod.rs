@@ -70,6 +70,11 @@ pub trait Schedule {
         &[None, None]
     }
 
+    /// The algorithm, if that and the call are all that the rounds depend on in a communicator.
+    fn algorithm(&self) -> Option<Algorithm> {
+        None
+    }
+
     /// Replaces the steps of `round` with those of round `index`, which may be none. False past the end.
     fn fill(&self, roster: &Roster, index: usize, round: &mut Round) -> bool;
 }
@@ -104,6 +109,11 @@ impl Schedule for Plan {
     #[inline]
     fn layouts(&self) -> &Layouts {
         &self.layouts
+    }
+
+    #[inline]
+    fn algorithm(&self) -> Option<Algorithm> {
+        Some(self.algorithm).filter(|_| !self.call.op.is_varied())
     }
 
     #[inline]

@@ -171,7 +171,7 @@ impl fmt::Display for Step {
 pub struct Round {
     /// The steps, in order.
     pub steps: Vec<Step>,
-    /// Elements of scratch that the call has needed so far.
+    /// Elements of scratch that its steps write to.
     pub scratch: usize,
     pub(super) signals: bool,
     pub(super) next_after: After,
