@@ -5,6 +5,7 @@
 mod bare;
 mod fpga;
 mod pingpong;
+mod quic;
 mod roce;
 
 use std::sync::Barrier;
@@ -28,10 +29,17 @@ fn main() {
     let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
     println!("{:<30} {:>14} {:>14} {:>6} {:>7}", "case", "ours", "bare", "ratio", "target");
     for case in fpga::cases().filter(|case| case.to_string().contains(&filter)) {
-        case.contest().print_speed(&case.to_string(), case.round_bytes());
+        case.contest().print_speed(&case.to_string(), case.round_bytes(), 0.9);
     }
     for case in roce::cases().filter(|case| case.to_string().contains(&filter)) {
-        case.contest().print_speed(&case.to_string(), case.round_bytes());
+        case.contest().print_speed(&case.to_string(), case.round_bytes(), 0.9);
+    }
+    let (link, library) = (("link", quic::link as pingpong::Players), ("library", quic::library as _));
+    for ((layer, ours), bytes) in [(link, 1024), (link, 65_536), (library, 65_536), (library, 1 << 20)] {
+        let name = format!("quic stream {layer} {bytes}");
+        if name.contains(&filter) {
+            Contest { ours: ours(bytes), bare: quic::bare(bytes) }.print_speed(&name, quic::ROUND_BYTES, 0.8);
+        }
     }
     let layers = [("library", pingpong::library as pingpong::Players), ("link", pingpong::link)];
     for (bytes, (layer, players)) in
@@ -51,11 +59,11 @@ fn main() {
 
 impl Contest {
     /// Runs a contest whose rounds each move `bytes`.
-    fn print_speed(self, name: &str, bytes: usize) {
+    fn print_speed(self, name: &str, bytes: usize, target: f64) {
         let [ours, bare, ratio] = self.run();
         let [ours, bare] = [ours, bare].map(|seconds| bytes as f64 / seconds / 1e9);
-        let verdict = verdict(1.0 / ratio >= 0.9);
-        println!("{name:<30} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= 0.9 {verdict}", 1.0 / ratio);
+        let verdict = verdict(1.0 / ratio >= target);
+        println!("{name:<30} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= {target} {verdict}", 1.0 / ratio);
     }
 
     /// The median seconds of our rounds and of the bare ones, and the median ratio of neighbouring rounds.
@@ -72,15 +80,13 @@ impl Contest {
 
 /// Runs each part on a core of its own, and returns the seconds that the slower took.
 fn round(parts: &mut [Part; 2]) -> f64 {
-    let allowed = sched_getaffinity(None).unwrap();
-    let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    let mut cores = 0..;
     let start = &Barrier::new(2);
     std::thread::scope(|scope| {
         let threads = parts.each_mut().map(|part| {
-            let mut core = CpuSet::new();
-            core.set(cores.next().expect("this benchmark needs two cores"));
+            let core = cores.next().unwrap();
             scope.spawn(move || {
-                sched_setaffinity(None, &core).unwrap();
+                pin(core);
                 start.wait();
                 let began = Instant::now();
                 part();
@@ -89,6 +95,14 @@ fn round(parts: &mut [Part; 2]) -> f64 {
         });
         threads.map(|thread| thread.join().unwrap()).into_iter().fold(0.0, f64::max)
     })
+}
+
+/// Keeps this thread to one of the cores that it may use, counted from 0.
+fn pin(index: usize) {
+    let (allowed, mut only) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+    let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    only.set(cores.nth(index).expect("this benchmark needs two cores"));
+    sched_setaffinity(None, &only).unwrap();
 }
 
 fn verdict(met: bool) -> &'static str {

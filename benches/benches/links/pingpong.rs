@@ -78,7 +78,7 @@ fn part(rank: usize, mut transfer: impl FnMut(bool) + Send + 'static) -> Part {
 }
 
 /// Starts two ranks side by side.
-fn both<T: Send>(start: impl Fn(usize) -> T + Sync) -> [(usize, T); 2] {
+pub fn both<T: Send>(start: impl Fn(usize) -> T + Sync) -> [(usize, T); 2] {
     let start = &start;
     std::thread::scope(|scope| {
         [0, 1].map(|rank| scope.spawn(move || (rank, start(rank)))).map(|rank| rank.join().unwrap())

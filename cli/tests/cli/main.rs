@@ -6,6 +6,7 @@ mod check;
 mod compare;
 mod completions;
 mod conform;
+mod credentials;
 mod diagnose;
 mod endpoints;
 mod replay;

@@ -232,3 +232,25 @@ fn local_clusters_made_at_once_share_no_port() {
     }
     assert_refused(Cluster::local(0, TransportKind::Tcp), "this one has 0");
 }
+
+#[test]
+fn credentials_are_named_and_never_shown() {
+    let named = |path: &str| lone_cpu(&format!("transport = 'quic'\ncredentials = {path}"));
+    let cluster = named("'/keys/a \"b\".key'").unwrap();
+    assert_eq!(cluster.credentials, Some(CredentialsFile::at("/keys/a \"b\".key")));
+    assert_eq!(Cluster::parse(&cluster.to_toml()).unwrap(), cluster);
+    let home = std::env::home_dir().unwrap().join("a.key");
+    assert_eq!(named("'~/a.key'").unwrap().credentials.unwrap().path(), home);
+    let built = ClusterBuilder::new().credentials(Path::new("/b.key").to_owned()).parse(&cluster.to_toml());
+    assert_eq!(built.unwrap().credentials, Some(CredentialsFile::at("/b.key")));
+
+    let local = Cluster::local(1, TransportKind::Quic).unwrap();
+    let path = local.credentials.as_ref().unwrap().path().to_owned();
+    let text = std::fs::read_to_string(&path).unwrap();
+    let pasted = named(&format!("'''{text}'''")).unwrap_err();
+    assert!(pasted.to_string().contains("expected the name of the file"), "{pasted}");
+    let shown = format!("{local:?} {} {:?} {pasted}", local.to_toml(), local.load_credentials().unwrap());
+    assert!(!shown.contains(text.lines().nth(1).unwrap()) && shown.contains("Credentials { .. }"));
+    drop(local);
+    assert!(!std::fs::read_link(path).is_ok_and(|file| file.to_string_lossy().contains("credentials")));
+}
