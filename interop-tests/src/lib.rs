@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod conform;
+pub mod decode;
 pub mod host;
 pub mod messages;
 pub mod model;

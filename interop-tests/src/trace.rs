@@ -179,17 +179,20 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>, TraceError> {
 impl Trace {
     /// Reads and checks a trace file.
     pub fn load(path: &Path) -> Result<Self, TraceError> {
+        let file = std::fs::File::open(path).map_err(|error| error.to_string());
+        file.and_then(Self::read).map_err(|reason| TraceError { path: path.into(), reason })
+    }
+
+    /// Reads and checks the trace that is all of `input`.
+    pub fn read(input: impl Read) -> Result<Self, String> {
         let mut text = String::new();
-        let read = std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
-        match read {
+        match input.take(MAX_FILE_BYTES + 1).read_to_string(&mut text) {
             Ok(len) if len as u64 > MAX_FILE_BYTES => {
                 Err(format!("it is over the limit of {MAX_FILE_BYTES} bytes"))
             }
             Ok(_) => Self::parse(&text),
             Err(error) => Err(error.to_string()),
         }
-        .map_err(|reason| TraceError { path: path.into(), reason })
     }
 
     /// Reads and checks a trace.

@@ -34,6 +34,9 @@ pub mod cluster;
 mod communicator;
 mod engine;
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod greeting;
 mod interrupt;
 pub mod op;

@@ -12,7 +12,7 @@ const MAGIC: [u8; 16] = *b"accl-peer link 1";
 /// One word that names both ends of a link.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Greeting {
+pub struct Greeting {
     magic: [u8; 16],
     size: U32,
     from: U32,
@@ -22,7 +22,7 @@ pub(crate) struct Greeting {
 
 impl Greeting {
     /// This rank's greeting to `to`.
-    pub fn encode(network: &Network, to: Node) -> [u8; WORD] {
+    pub(crate) fn encode(network: &Network, to: Node) -> [u8; WORD] {
         let [size, from, to] = [network.members.len(), network.local, to].map(|value| U32::new(value as u32));
         zerocopy::transmute!(Self { magic: MAGIC, size, from, to, reserved: [0; 36] })
     }
@@ -37,10 +37,20 @@ impl Greeting {
         self.from.get() as Node
     }
 
+    /// The rank that the sender means to reach.
+    pub fn receiver(&self) -> Node {
+        self.to.get() as Node
+    }
+
+    /// The ranks in the sender's cluster.
+    pub fn size(&self) -> usize {
+        self.size.get() as usize
+    }
+
     /// Checks that the sender is `node` of the same cluster, and says how it differs otherwise.
-    pub fn check(&self, network: &Network, node: Node) -> Result<(), String> {
-        let (size, ours) = (self.size.get() as usize, network.members.len());
-        let (from, to, local) = (self.sender(), self.to.get() as Node, network.local);
+    pub(crate) fn check(&self, network: &Network, node: Node) -> Result<(), String> {
+        let (size, ours) = (self.size(), network.members.len());
+        let (from, to, local) = (self.sender(), self.receiver(), network.local);
         let difference = if size != ours {
             format!("its cluster file has {size} ranks and this rank's has {ours}")
         } else if from != node {

@@ -6,6 +6,9 @@
 pub mod auto;
 mod dropped;
 pub mod emulator;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod greeting;
 mod inbox;
 mod packets;
@@ -21,6 +24,7 @@ pub mod udp;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 mod watch;
+pub mod wire;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};

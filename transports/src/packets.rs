@@ -6,10 +6,10 @@ use accl_protocol::header::{Header, Stamp, WORD};
 use accl_protocol::links::{LinkError, Taken};
 
 /// The largest packet that an FPGA sends or takes (P4).
-pub(crate) const MAX_PACKET: usize = 4096;
+pub const MAX_PACKET: usize = 4096;
 
 /// The smallest packet that need not be a message's last (P2).
-pub(crate) const MIN_PACKET: usize = 2 * WORD;
+pub const MIN_PACKET: usize = 2 * WORD;
 
 /// Bytes that may wait to be sent to one FPGA.
 const CAPACITY: usize = 256 << 10;

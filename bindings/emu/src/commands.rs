@@ -135,7 +135,7 @@ impl Client<'_> {
 }
 
 /// Serves a request for exchange, device or host memory.
-fn access(state: &mut State, request: Request) -> Result<Option<Data>, String> {
+pub fn access(state: &mut State, request: Request) -> Result<Option<Data>, String> {
     match request {
         Request::ReadWord { addr } => return Ok(Some(Data::Word(*state.exchange.word(addr)?))),
         Request::WriteWord { addr, wdata } => *state.exchange.word(addr)? = wdata,

@@ -8,6 +8,9 @@
 mod commands;
 mod device;
 mod exchange;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod kernel;
 mod links;
 mod memory;

@@ -9,7 +9,7 @@ use accl_transports::emulator::command::Setting;
 use parking_lot::MutexGuard;
 
 use crate::Error;
-use crate::device::{Device, JobId, State};
+use crate::device::{Device, Job, JobId, State};
 use crate::exchange::Table;
 use crate::order::{Order, Place, Work};
 
@@ -20,22 +20,12 @@ type Guard<'a> = MutexGuard<'a, State>;
 
 /// Runs until a call fails. That call is never marked as finished.
 pub fn run(device: &Device) -> Result<(), Error> {
-    let firmware = device.config.cluster.firmware.clone();
-    let mut worker = Worker {
-        device,
-        firmware: Firmware { max_eager_bytes: FIRST_LIMIT, max_rendezvous_bytes: FIRST_LIMIT, ..firmware },
-        alone: None,
-        comms: HashMap::new(),
-    };
+    let mut worker = Worker::new(device);
     let mut state = device.lock();
     loop {
         device.changed.wait_while(&mut state, |state| state.queue.is_empty() || state.outcome.is_some());
         let (job, start) = (state.queue[0], Instant::now());
-        let outcome = match job.order {
-            Order::Configure(setting, value) => worker.configure(&mut state, setting, value),
-            Order::Call(work) => worker.call(&mut state, job.id, &work),
-        };
-        state.in_use = None;
+        let outcome = worker.carry_out(&mut state, &job);
         // A call that a reset has dropped may end in any way.
         if state.current(job.id).is_some() {
             outcome?;
@@ -47,7 +37,7 @@ pub fn run(device: &Device) -> Result<(), Error> {
     }
 }
 
-struct Worker<'a> {
+pub struct Worker<'a> {
     device: &'a Device,
     /// The cluster's settings, with the limits that the driver has set.
     firmware: Firmware,
@@ -57,7 +47,24 @@ struct Worker<'a> {
     comms: HashMap<u32, Communicator>,
 }
 
-impl Worker<'_> {
+impl<'a> Worker<'a> {
+    pub fn new(device: &'a Device) -> Self {
+        let firmware = device.config.cluster.firmware.clone();
+        let firmware =
+            Firmware { max_eager_bytes: FIRST_LIMIT, max_rendezvous_bytes: FIRST_LIMIT, ..firmware };
+        Self { device, firmware, alone: None, comms: HashMap::new() }
+    }
+
+    /// Does the job that is first in the queue.
+    pub fn carry_out(&mut self, state: &mut Guard<'_>, job: &Job) -> Result<(), Error> {
+        let outcome = match job.order {
+            Order::Configure(setting, value) => self.configure(state, setting, value),
+            Order::Call(work) => self.call(state, job.id, &work),
+        };
+        state.in_use = None;
+        outcome
+    }
+
     /// Z8. The firmware keeps its limits over a reset.
     fn configure(&mut self, state: &mut State, setting: Setting, value: usize) -> Result<(), Error> {
         let Firmware { rx_buffer_size, max_eager_bytes, .. } = state.exchange.firmware(&self.firmware);

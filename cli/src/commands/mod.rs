@@ -8,6 +8,7 @@ mod compare;
 mod completions;
 mod conform;
 mod credentials;
+mod decode;
 mod diagnose;
 mod replay;
 mod run;
@@ -42,6 +43,7 @@ commands! {
     Credentials => credentials,
     Check => check,
     Replay => replay,
+    Decode => decode,
     Compare => compare,
     Diagnose => diagnose,
     Run => run,

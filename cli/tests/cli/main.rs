@@ -7,6 +7,7 @@ mod compare;
 mod completions;
 mod conform;
 mod credentials;
+mod decode;
 mod diagnose;
 mod endpoints;
 mod replay;

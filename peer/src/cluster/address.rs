@@ -42,6 +42,10 @@ impl Resolver {
         if !is_host_name(name) {
             return Err(format!("{} is neither an IP address nor a host name", quoted(name)));
         }
+        #[cfg(feature = "fuzzing")]
+        if crate::fuzzing::OFFLINE.get() {
+            return Ok(std::net::Ipv4Addr::new(192, 0, 2, name.len() as u8).into());
+        }
         let found = (name, 0).to_socket_addrs().map_err(|error| format!("{}: {error}", quoted(name)))?;
         // IPv4 sorts first, as FPGAs need, and every rank picks the same one of several addresses.
         let ip = found.map(|address| address.ip()).min();

@@ -4,8 +4,8 @@
 //! then only shows that the other rank still runs (Q13, Q16).
 
 mod life;
-mod operation;
-mod queue_pair;
+pub(crate) mod operation;
+pub(crate) mod queue_pair;
 
 use std::sync::Arc;
 

@@ -11,7 +11,7 @@ use crate::packets::empty_message;
 const ADDRESS_MASK: u64 = (1 << 48) - 1;
 
 /// Set in a write's address for an FPGA's host memory.
-const HOST_BIT: u64 = 1 << 52;
+pub const HOST_BIT: u64 = 1 << 52;
 
 /// The other end of a connection.
 #[derive(Clone, Copy, Debug)]

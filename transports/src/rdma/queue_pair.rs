@@ -11,7 +11,7 @@ use crate::packets::MAX_PACKET;
 pub const ENDPOINT_BYTES: usize = size_of::<Record>();
 
 /// The UDP port of RoCE v2.
-pub(crate) const ROCE_PORT: u16 = 4791;
+pub const ROCE_PORT: u16 = 4791;
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 const NUMBERS: u32 = 1 << 24;

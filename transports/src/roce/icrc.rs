@@ -8,7 +8,7 @@ use crate::packets::MAX_PACKET;
 use crate::rdma::Dialect;
 
 /// What Coyote sends in its place (Q7).
-pub(super) const COYOTE: [u8; ICRC] = 0xdead_beef_u32.to_le_bytes();
+pub const COYOTE: [u8; ICRC] = 0xdead_beef_u32.to_le_bytes();
 
 /// The IPv4 and UDP headers.
 pub(super) const HEADERS: usize = 20 + 8;
@@ -21,15 +21,17 @@ const ONE: u32 = 1 << 31;
 
 /// The two ends of a datagram.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Flow {
+pub struct Flow {
+    /// The sender.
     pub from: SocketAddrV4,
+    /// The receiver.
     pub to: SocketAddrV4,
 }
 
 impl Flow {
     /// Fills in the checksum of a packet that is number `index` of one send, which Linux makes its IP ID.
     #[inline]
-    pub fn seal(&self, dialect: Dialect, packet: &mut [u8], index: usize) {
+    pub(super) fn seal(&self, dialect: Dialect, packet: &mut [u8], index: usize) {
         let checksum = match dialect {
             Dialect::Standard => self.checksum(packet, index as u16).to_le_bytes(),
             Dialect::Coyote => COYOTE,

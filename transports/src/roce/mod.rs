@@ -1,9 +1,11 @@
 //! RoCE v2 over an ordinary UDP socket, with FPGAs, RDMA cards and other CPU ranks (Q1 to Q16).
 
 mod connection;
-mod icrc;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
+pub(crate) mod icrc;
 mod link;
-mod packet;
+pub(crate) mod packet;
 mod requester;
 mod responder;
 #[cfg(test)]

@@ -9,7 +9,7 @@ const AETH: usize = 4;
 pub(super) const ICRC: usize = 4;
 
 /// The most that a packet adds to its payload.
-pub(super) const OVERHEAD: usize = BTH + RETH + ICRC;
+pub const OVERHEAD: usize = BTH + RETH + ICRC;
 
 /// The bytes of an acknowledgement.
 pub(super) const REPLY: usize = BTH + AETH + ICRC;
@@ -24,9 +24,10 @@ const OPCODES: [[u8; 4]; 2] = [[0, 1, 2, 4], [6, 7, 8, 10]];
 
 /// A packet sequence number, which has 24 bits and wraps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Psn(pub u32);
+pub struct Psn(pub u32);
 
 impl Psn {
+    /// The number that is `count` later.
     pub fn plus(self, count: isize) -> Self {
         Self(self.0.wrapping_add(count as u32) & 0xff_ffff)
     }
@@ -39,16 +40,21 @@ impl Psn {
 
 /// A packet that has arrived.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Packet<'a> {
+pub struct Packet<'a> {
+    /// The receiver's queue pair.
     pub queue_pair: u32,
+    /// Its number, or in a reply that of the packet answered.
     pub psn: Psn,
+    /// The rest.
     pub body: Body<'a>,
 }
 
+/// What follows the base transport header.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Body<'a> {
+pub enum Body<'a> {
     /// A part of a SEND or WRITE, and its payload without padding.
     Request(Request, &'a [u8]),
+    /// An answer to a request.
     Reply(Syndrome),
     /// An operation that ACCL does not use, by its opcode.
     Unused(u8),
@@ -56,24 +62,31 @@ pub(super) enum Body<'a> {
 
 /// What a packet of a SEND or WRITE says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Request {
+pub struct Request {
+    /// Whether it is of a WRITE.
     pub is_write: bool,
+    /// Whether it starts its operation.
     pub first: bool,
+    /// Whether it ends its operation.
     pub last: bool,
     /// Present in the first packet of a write.
     pub target: Option<Target>,
 }
 
+/// Where a write goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Target {
+pub struct Target {
+    /// The address of the first byte.
     pub address: u64,
+    /// The key that the receiver gave out.
     pub rkey: u32,
+    /// The length of the whole write, or from Coyote of its first packet (Q8).
     pub len: u32,
 }
 
 /// What a reply says about the packet that it names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Syndrome {
+pub enum Syndrome {
     /// It has arrived, with all before it.
     Ack,
     /// There is no room for it. The code says how long to wait.
@@ -114,7 +127,7 @@ impl Request {
     }
 
     /// Writes the headers of a packet, but for what [`number`] adds.
-    pub fn encode(&self, queue_pair: u32, padding: usize, packet: &mut [u8]) {
+    pub(super) fn encode(&self, queue_pair: u32, padding: usize, packet: &mut [u8]) {
         let place = match (self.first, self.last) {
             (true, false) => 0,
             (false, false) => 1,
@@ -137,11 +150,11 @@ impl Target {
 }
 
 impl Syndrome {
-    pub const INVALID_REQUEST: Self = Self::Fatal(1);
-    pub const NO_ACCESS: Self = Self::Fatal(2);
+    pub(super) const INVALID_REQUEST: Self = Self::Fatal(1);
+    pub(super) const NO_ACCESS: Self = Self::Fatal(2);
 
     /// A reply with no checksum yet. `messages` counts the operations that have been received.
-    pub fn encode(self, queue_pair: u32, psn: Psn, messages: u32) -> [u8; REPLY] {
+    pub(super) fn encode(self, queue_pair: u32, psn: Psn, messages: u32) -> [u8; REPLY] {
         let mut packet = [0; REPLY];
         base_header(ACKNOWLEDGE, queue_pair, 0, &mut packet);
         number(&mut packet, psn, false);

@@ -8,12 +8,13 @@ use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 use super::port::{SEND_BYTES, SEND_DATAGRAMS};
 
 /// Bytes before a datagram's body.
-pub(super) const PREFIX: usize = size_of::<Prefix>();
+pub const PREFIX: usize = size_of::<Prefix>();
 
 /// The start of every datagram.
 #[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub(super) struct Prefix {
+pub struct Prefix {
+    /// What the datagram is for.
     pub purpose: Purpose,
     reserved: [u8; 3],
     /// How many data datagrams the sender has sent before this one, modulo 2^32.
@@ -22,9 +23,10 @@ pub(super) struct Prefix {
     pub credit: U64,
 }
 
+/// What a datagram is for.
 #[derive(Clone, Copy, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(u8)]
-pub(super) enum Purpose {
+pub enum Purpose {
     /// The next bytes of the flow of messages.
     Data = 0xa0,
     /// A greeting, which asks for a `Welcome`.
@@ -51,7 +53,13 @@ pub(super) struct Batch {
 }
 
 impl Prefix {
-    pub fn new(purpose: Purpose, number: u32, credit: u64) -> Self {
+    /// Reads the prefix of `datagram`, if it has one as a CPU rank writes it.
+    #[inline]
+    pub fn decode(datagram: &[u8]) -> Option<Self> {
+        Some(Self::try_read_from_prefix(datagram).ok()?.0).filter(|prefix| prefix.reserved == [0; 3])
+    }
+
+    pub(super) fn new(purpose: Purpose, number: u32, credit: u64) -> Self {
         Self { purpose, reserved: [0; 3], number: number.into(), credit: credit.into() }
     }
 }

@@ -1,11 +1,13 @@
 //! ACCL over UDP, with FPGAs and between CPU ranks (D1 to D11).
 
 mod cpu;
-mod datagram;
+pub(crate) mod datagram;
 mod fpgas;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod paced;
 pub(crate) mod port;
-mod reassembly;
+pub(crate) mod reassembly;
 
 use std::time::{Duration, Instant};
 

@@ -61,7 +61,7 @@ impl Reassembly {
             self.current =
                 starts_message.ok_or_else(|| format!("a datagram of {size} bytes starts no message"))?;
             self.missing = padded_len(&self.current);
-        } else if let Some(header) = starts_message.filter(|header| self.is_neighbour(header)) {
+        } else if let Some(header) = starts_message.filter(|header| is_neighbour(&self.current, header)) {
             return Err(format!("the first datagram of message {} came within message {seqn}", header.seqn));
         } else if size != self.missing.min(MAX_PACKET) {
             let due = self.missing.min(MAX_PACKET);
@@ -70,16 +70,15 @@ impl Reassembly {
         self.missing -= size;
         Ok(())
     }
+}
 
-    /// Whether `other` is that of a message near the current one, rather than data that happens to decode.
-    fn is_neighbour(&self, other: &Header) -> bool {
-        let this = &self.current;
-        let later = (1..=NEAR).contains(&other.seqn.wrapping_sub(this.seqn)) && other.payload_len() <= LIMIT;
-        // Sparse data often has a small number here, so a repeat has to match in more fields.
-        let repeat =
-            this.seqn.wrapping_sub(other.seqn) <= NEAR && (other.count, other.tag) == (this.count, this.tag);
-        (other.src, other.session) == (this.src, this.session) && (later || repeat)
-    }
+/// Whether `other` is the header of a message near `this` one, rather than data that happens to decode (D4).
+pub fn is_neighbour(this: &Header, other: &Header) -> bool {
+    let later = (1..=NEAR).contains(&other.seqn.wrapping_sub(this.seqn)) && other.payload_len() <= LIMIT;
+    // Sparse data often has a small number here, so a repeat has to match in more fields.
+    let repeat =
+        this.seqn.wrapping_sub(other.seqn) <= NEAR && (other.count, other.tag) == (this.count, this.tag);
+    (other.src, other.session) == (this.src, this.session) && (later || repeat)
 }
 
 /// Reads a word as a header that an FPGA could have sent.
