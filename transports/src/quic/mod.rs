@@ -3,6 +3,7 @@
 //! Each pair of ranks has a connection, on sockets of its own. quinn's state machine decides what
 //! to send, and whoever calls the transport drives it.
 
+mod blocks;
 mod credentials;
 mod link;
 mod meeting;

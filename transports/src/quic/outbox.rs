@@ -1,18 +1,16 @@
 //! Bytes on their way to a peer, in blocks that quinn shares until they are acknowledged.
 
-use std::collections::VecDeque;
-
 use accl_protocol::header::WORD;
 use accl_protocol::links::Taken;
 use bytes::{Bytes, BytesMut};
+
+use super::blocks::Blocks;
 
 pub(super) struct Outbox {
     /// Bytes that quinn has not taken: first `offered`, then what is in `block`.
     offered: Bytes,
     block: BytesMut,
-    /// Earlier blocks, oldest first. Each is free again once quinn has let go of its bytes.
-    used: VecDeque<BytesMut>,
-    block_size: usize,
+    earlier: Blocks,
     /// Bytes of the current message that were taken already, header included.
     taken: usize,
 }
@@ -22,7 +20,7 @@ impl Outbox {
     pub fn new(block_size: usize, greeting: &[u8; WORD]) -> Self {
         let mut block = BytesMut::with_capacity(block_size);
         block.extend_from_slice(greeting);
-        Self { offered: Bytes::new(), block, used: VecDeque::new(), block_size, taken: 0 }
+        Self { offered: Bytes::new(), block, earlier: Blocks::new(block_size), taken: 0 }
     }
 
     /// Copies as much of a message as there is room for.
@@ -30,8 +28,9 @@ impl Outbox {
     pub fn take(&mut self, header: &[u8; WORD], payload: &[u8]) -> Taken {
         let (before, whole) = (self.taken, WORD + payload.len());
         // A message that fits one block goes out in one system call.
-        if self.is_empty() && self.block.capacity() < (whole.saturating_sub(before)).min(self.block_size) {
-            self.renew();
+        if self.is_empty() && self.block.capacity() < (whole.saturating_sub(before)).min(self.earlier.size) {
+            self.earlier.put(std::mem::take(&mut self.block));
+            self.block = self.earlier.take();
         }
         for (start, part) in [(0, &header[..]), (WORD, payload)] {
             let rest = part.get(self.taken.saturating_sub(start)..).unwrap_or_default();
@@ -70,16 +69,6 @@ impl Outbox {
 
     /// Whether the peer has acknowledged everything.
     pub fn is_delivered(&mut self) -> bool {
-        self.is_empty()
-            && self.used.iter_mut().chain([&mut self.block]).all(|block| block.try_reclaim(self.block_size))
-    }
-
-    /// Starts a whole block, which is a new one only if none is free.
-    fn renew(&mut self) {
-        if !self.block.try_reclaim(self.block_size) {
-            let free = self.used.pop_front_if(|block| block.try_reclaim(self.block_size));
-            let next = free.unwrap_or_else(|| BytesMut::with_capacity(self.block_size));
-            self.used.push_back(std::mem::replace(&mut self.block, next));
-        }
+        self.is_empty() && self.earlier.are_free() && self.block.try_reclaim(self.earlier.size)
     }
 }

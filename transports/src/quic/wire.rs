@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
 use quinn_proto::{
     AckFrequencyConfig, ClientConfig, Connection, ConnectionError, ConnectionEvent, ConnectionHandle,
     DatagramEvent, Endpoint, EndpointConfig, EndpointEvent, Event, Incoming, MtuDiscoveryConfig,
@@ -13,6 +12,7 @@ use quinn_proto::{
 };
 
 use super::Credentials;
+use super::blocks::Blocks;
 use super::tls::Tls;
 use super::window::{Advisory, MAX_WINDOW};
 use crate::udp::port::{Port, READ, SEND_BYTES, SEND_DATAGRAMS};
@@ -53,6 +53,7 @@ pub(super) struct Wire {
     endpoint: Endpoint,
     client: ClientConfig,
     scratch: Vec<u8>,
+    arrivals: Blocks,
     /// Datagrams of `segment` bytes, of which the socket has taken `sent` bytes.
     outgoing: Vec<u8>,
     segment: usize,
@@ -84,6 +85,7 @@ impl Wire {
             endpoint: Endpoint::new(Arc::new(endpoint), Some(Arc::new(server)), true, None),
             client,
             scratch: vec![0; READ],
+            arrivals: Blocks::new(READ),
             outgoing: Vec::new(),
             segment: 0,
             sent: 0,
@@ -140,7 +142,7 @@ impl Wire {
                 return Some(0);
             }
         };
-        let mut datagrams = BytesMut::from(&self.scratch[..read.len]);
+        let mut datagrams = self.arrivals.copy(&self.scratch[..read.len]);
         while !datagrams.is_empty() {
             let (datagram, mut answer) = (datagrams.split_to(read.segment.min(datagrams.len())), Vec::new());
             match self.endpoint.handle(now, self.peer, None, None, datagram, &mut answer) {
