@@ -170,6 +170,7 @@ impl ClusterBuilder {
         if text.trim_start().starts_with('{') {
             self.build(lists::json(text)?)
         } else if lists::content_lines(text).any(|(_, line)| line.contains('=')) {
+            lists::refuse_host_file(text)?;
             let (mut file, entries) = toml_file::read(text)?;
             file.credentials = file.credentials.map(|path| folder.join(path));
             self.or(file).build(entries)

@@ -22,6 +22,20 @@ pub(super) fn plain(text: &str) -> Result<Vec<Entry>, ClusterError> {
     entries(content_lines(text).map(|(number, line)| (Some(number), line)).collect())
 }
 
+/// Names an Open MPI host file, whose `node slots=4` would otherwise be taken for broken TOML.
+pub(super) fn refuse_host_file(text: &str) -> Result<(), ClusterError> {
+    let has_slots =
+        |line: &str| line.split_whitespace().nth(1).is_some_and(|word| word.starts_with("slots="));
+    match content_lines(text).find(|(_, line)| has_slots(line)) {
+        Some((line, _)) => Err(ClusterError::new(
+            "this is an MPI host file: give each rank's own address on a line of its own, or write a TOML \
+             cluster file",
+        )
+        .at_line(Some(line))),
+        None => Ok(()),
+    }
+}
+
 /// The lines that hold more than blanks and a `#` comment, with their numbers.
 pub(super) fn content_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let content = text.lines().map(|line| line.split_once('#').map_or(line, |(before, _)| before).trim());

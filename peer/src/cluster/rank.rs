@@ -48,6 +48,9 @@ impl RankClaim {
                 format!("{self} gives rank {rank}, but the cluster ends at rank {}", size.saturating_sub(1))
             }
             (Some(rank), []) => format!("{self} gives rank {rank}, but every rank of the cluster is an FPGA"),
+            (Some(rank), [first, ..]) if self.source.is_some_and(|source| source.is_explicit()) => {
+                format!("{self} gives rank {rank}, which is an FPGA; the first CPU is rank {first}")
+            }
             (Some(rank), [first, ..]) => format!(
                 "{self} gives rank {rank}, which is an FPGA; the first CPU is rank {first}. \
                  CPU ranks that are launched as a job of their own need --rank-offset or {RANK_OFFSET_VARIABLE}"
@@ -96,6 +99,11 @@ struct Setting {
 }
 
 impl Setting {
+    /// Whether it names the rank outright, so that no offset applies.
+    fn is_explicit(self) -> bool {
+        ["--rank", RANK_VARIABLE].contains(&self.name)
+    }
+
     fn read(name: &'static str, env: Environment) -> Result<Option<Self>, ClusterError> {
         let Some(text) = env(name).filter(|text| !text.trim().is_empty()) else { return Ok(None) };
         match text.trim().parse() {
@@ -177,6 +185,9 @@ mod tests {
         ] {
             let error = rank(&[2, 3], None, variables).unwrap_err();
             assert!(error.starts_with(expected), "{error}");
+        }
+        for (variables, helps) in [("SLURM_PROCID=0", true), ("ACCL_RANK=0", false)] {
+            assert_eq!(rank(&[2, 3], None, variables).unwrap_err().contains("--rank-offset"), helps);
         }
     }
 }

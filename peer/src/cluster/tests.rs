@@ -178,6 +178,7 @@ fn upstreams_lists_are_fpgas_unless_named_cpus() {
 fn bad_lists_are_refused() {
     assert_refused(tcp().parse("192.0.2.1\n192.0.2.010"), r#"line 2: rank 1: "192.0.2.010" is neither"#);
     assert_refused(tcp().parse("192.0.2.1:4"), "holds no ports");
+    assert_refused(tcp().parse("192.0.2.1\n192.0.2.2 slots=4"), "line 2: this is an MPI host file");
     assert_refused(tcp().parse(r#"{"ip": []}"#), "missing field `ips`");
     assert_refused(tcp().cpu_ranks(vec![3]).parse(LIST), "rank 3 is named a CPU");
     assert_refused(tcp().start_port(65534).parse(LIST), "rank 2: start port 65534");
