@@ -62,9 +62,11 @@ pub fn find(packet: Span<'_>, framing: Option<Framing>, ours: bool) -> Option<us
     } else if framing == Some(Framing::Fpga) {
         return None;
     }
-    // Most places fail on the stamp's `op` and the zeros at its end.
+    // This reads all traffic that is not ACCL. A stamp ends in four zeros, so every fourth byte is enough to look at.
     let stamped = |word: &[u8]| word[60..] == [0; 4] && word[56] != 0 && header(word).is_some();
-    packet.seen.windows(WORD).position(stamped)
+    let zeros = (WORD - 4..packet.seen.len()).step_by(4).filter(|&at| packet.seen[at] == 0);
+    let mut starts = zeros.flat_map(|at| at.saturating_sub(WORD - 1)..=at - (WORD - 4));
+    starts.find(|&at| packet.seen.get(at..at + WORD).is_some_and(stamped))
 }
 
 fn is_stamp(stamp: &Stamp) -> bool {
