@@ -16,6 +16,7 @@ use accl_interop::trace::Trace;
 use accl_peer::cluster::{Cluster, RankKind};
 use accl_peer::{Communicator, Function, Sequence};
 use accl_testbed::{Host, INTERFACE};
+use libtest_mimic::{Arguments, Trial};
 use serde_json::{Value, json};
 
 use crate::sniffer::Sniffer;
@@ -23,6 +24,11 @@ use crate::sniffer::Sniffer;
 const TCPDUMP: &str = "tcpdump -i wire";
 
 fn main() -> ExitCode {
+    if std::fs::read_to_string("/proc/self/setgroups").is_ok_and(|setting| setting.starts_with("deny")) {
+        eprintln!("these tests did NOT run: tcpdump cannot start in a user namespace; run them as root");
+        let trial = Trial::test("live_captures", || Err("tcpdump needs root".into())).with_ignored_flag(true);
+        return libtest_mimic::run(&Arguments::from_args(), vec![trial]).exit_code();
+    }
     accl_testbed::main_with(
         &["tcpdump", "tshark", "nft"],
         &[
