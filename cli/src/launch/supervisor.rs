@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use accl_peer::cluster::RANK_VARIABLE;
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, wait, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, wait, waitpid};
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::origin::{Origin, WithOrigin};
@@ -95,8 +95,7 @@ impl Job {
     fn take(&mut self, signals: impl Iterator<Item = Origin>) {
         for origin in signals {
             if origin.signal == SIGUSR1 {
-                // A rank that has just ended has no record to write.
-                self.running.keys().for_each(|&pid| _ = kill_process(pid, Signal::USR1));
+                descendants::ask_for_records(|pid| self.running.contains_key(&pid));
             } else if origin.signal != SIGCHLD {
                 self.interruption.get_or_insert(origin.signal);
             } else if let Some(pid) = origin.process.and_then(|process| Pid::from_raw(process.pid))
