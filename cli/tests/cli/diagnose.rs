@@ -8,7 +8,7 @@ use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{ACCL, accl, assert_ends, text};
 
@@ -19,14 +19,50 @@ fn diagnose(folder: &Path, arguments: &str) -> Output {
     accl(&format!("diagnose {arguments}")).current_dir(folder).env("ACCL_RECORDS", folder).output().unwrap()
 }
 
+/// A rank's collectives with their numbers, the call that it is stuck in, and whom that awaits.
+type Story<'a> = (&'a [(u32, &'a str)], &'a str, &'a [usize]);
+
+fn findings(ranks: &[Story<'_>]) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    for (rank, (collectives, stuck, awaited)) in ranks.iter().enumerate() {
+        let calls = collectives.iter().map(|(number, call)| {
+            json!({"call": call, "communicator": "4", "collective": number, "start_ns": 1, "end_ns": 2})
+        });
+        let record = json!({
+            "format": 1, "job": "1", "rank": rank, "size": ranks.len(), "fpgas": [], "epoch": 0,
+            "written_ns": 9, "exact": false, "failures": [], "communicators": [], "forgotten": 0,
+            "waits": [{"call": {"call": stuck, "communicator": "4", "start_ns": 3}, "ranks": awaited}],
+            "calls": Vec::from_iter(calls), "messages": [],
+        });
+        fs::write(folder.path().join(format!("accl-1-rank-{rank}.json")), record.to_string()).unwrap();
+    }
+    text(&diagnose(folder.path(), "").stdout).split_once('\n').unwrap().1.to_owned()
+}
+
+#[test]
+fn receives_from_any_source_are_stuck_and_close_no_circle() {
+    let stuck = "these calls are stuck, and the records show no rank to be late:\n  rank 0: a\n  rank 1: b\n";
+    assert_eq!(findings(&[(&[], "a", &[]), (&[], "b", &[])]), stuck);
+    let chain = findings(&[(&[], "a", &[1]), (&[], "b", &[2]), (&[], "c", &[])]);
+    assert_eq!(chain, format!("{stuck}  rank 2: c\n"));
+}
+
+#[test]
+fn a_communicator_that_was_made_anew_is_not_compared_with_its_past() {
+    let calls = [(0, "bcast"), (1, "scan"), (0, "barrier")];
+    let said = findings(&[(&calls, "a", &[1]), (&calls, "b", &[0])]);
+    assert!(said.starts_with("each of these ranks waits for another"), "{said}");
+}
+
 #[test]
 fn a_signal_to_the_launcher_has_every_rank_write_its_record() {
     let folder = tempfile::tempdir().unwrap();
-    let script = format!("exec {ACCL} call recv --peer $((1 - ACCL_RANK)) --count 3 --dtype i32");
+    // The shell stays, and has no handler.
+    let script = format!("{ACCL} call recv --peer $((1 - ACCL_RANK)) --count 3 --dtype i32; exit $?");
     let mut job = accl("run -n 2 --timeout 1m -- sh -c");
     job.arg(script).env("ACCL_RECORDS", folder.path()).stderr(Stdio::null());
     let mut job = job.spawn().unwrap();
-    // Until a rank has joined, the signal would end it.
+    // Until the ranks have joined, the launcher may have no handler yet.
     let listening = |entry: fs::DirEntry| {
         let ours = fs::read(entry.path().join("environ")).ok()?;
         let threads = fs::read_dir(entry.path().join("task")).ok()?.flatten();

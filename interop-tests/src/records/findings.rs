@@ -32,6 +32,8 @@ pub enum Finding {
     Fpgas(Vec<Node>),
     /// Each of these ranks waited, in this call, only for others of them.
     Circle(Vec<(Node, String)>),
+    /// These ranks are still stuck in these calls, and nothing shows why.
+    Stuck(Vec<(Node, String)>),
 }
 
 impl Job {
@@ -41,9 +43,8 @@ impl Job {
         let waits: Vec<(&Record, &Wait)> =
             self.records().flat_map(|record| record.waits.iter().map(move |wait| (record, wait))).collect();
         let mut late = BTreeMap::new();
-        let mut awaited = BTreeSet::new();
-        for &(waiter, wait) in &waits {
-            awaited.extend(&wait.ranks);
+        let awaited: BTreeSet<Node> = waits.iter().flat_map(|(_, wait)| &wait.ranks).copied().collect();
+        for (waiter, wait) in witnesses(&waits) {
             // A collective needs all its ranks, and not only those that the waiter has come to.
             let members = wait.call.collective.and(members(waiter, &wait.call)).unwrap_or(&wait.ranks);
             for other in members.iter().filter_map(|rank| self.records.get(rank)) {
@@ -66,9 +67,7 @@ impl Job {
         findings.extend((!cpus.is_empty()).then_some(Finding::Unrecorded(cpus)));
         findings.extend((!fpgas.is_empty()).then_some(Finding::Fpgas(fpgas)));
         if findings.is_empty() {
-            let stuck = waits.iter().filter(|(record, _)| awaited.contains(&record.rank));
-            let circle: Vec<_> = stuck.map(|(record, wait)| (record.rank, wait.call.call.clone())).collect();
-            findings.extend((circle.len() > 1).then_some(Finding::Circle(circle)));
+            findings.extend(standstill(&waits, &awaited));
         }
         findings
     }
@@ -77,8 +76,16 @@ impl Job {
     fn differences(&self) -> Vec<Finding> {
         let mut places = BTreeMap::<(&str, u32), (&Record, &CallEntry, BTreeMap<&str, Vec<Node>>)>::new();
         for record in self.records() {
-            for call in &record.calls {
+            // A communicator that is made anew with the same generation counts from 0 again.
+            let mut floors = BTreeMap::new();
+            for call in record.calls.iter().rev() {
                 let Some(number) = call.collective else { continue };
+                let floor = floors.entry(&call.communicator).or_insert(u64::MAX);
+                if u64::from(number) >= *floor {
+                    *floor = 0;
+                    continue;
+                }
+                *floor = number.into();
                 let place =
                     places.entry((&call.communicator, number)).or_insert((record, call, BTreeMap::new()));
                 place.2.entry(&call.call).or_default().push(record.rank);
@@ -104,6 +111,31 @@ impl Job {
     }
 }
 
+/// The `waits` that other ranks are measured against: of those in one collective, the first to give up.
+fn witnesses<'a>(waits: &[(&'a Record, &'a Wait)]) -> Vec<(&'a Record, &'a Wait)> {
+    let (mut witnesses, mut places) = (waits.to_vec(), BTreeSet::new());
+    witnesses.sort_by_key(|(record, wait)| wait.call.end_ns.map_or(i128::MAX, |end| time(record, end)));
+    witnesses.retain(|(_, Wait { call, .. })| {
+        call.collective.is_none_or(|number| places.insert((&call.communicator, number)))
+    });
+    witnesses
+}
+
+/// What is left to say of `waits` when no rank is late or absent.
+fn standstill(waits: &[(&Record, &Wait)], awaited: &BTreeSet<Node>) -> Option<Finding> {
+    let words = |(record, wait): &(&Record, &Wait)| (record.rank, wait.call.call.clone());
+    let inner: Vec<_> = waits
+        .iter()
+        .filter(|(record, wait)| awaited.contains(&record.rank) && !wait.ranks.is_empty())
+        .collect();
+    let ranks: BTreeSet<Node> = inner.iter().map(|(record, _)| record.rank).collect();
+    if ranks.len() > 1 && inner.iter().all(|(_, wait)| wait.ranks.iter().any(|rank| ranks.contains(rank))) {
+        return Some(Finding::Circle(inner.into_iter().map(words).collect()));
+    }
+    let stuck: Vec<_> = waits.iter().filter(|(_, wait)| wait.call.end_ns.is_none()).map(words).collect();
+    (!stuck.is_empty()).then_some(Finding::Stuck(stuck))
+}
+
 /// When the rank's first call failed, or never.
 fn failed_at(record: &Record) -> i128 {
     record.waits.iter().filter_map(|wait| Some(time(record, wait.call.end_ns?))).min().unwrap_or(i128::MAX)
@@ -122,7 +154,7 @@ fn lateness(waiter: &Record, call: &CallEntry, other: &Record) -> Option<String>
     let Some(number) = call.collective else {
         return Some(format!("rank {} waits for it in a {}. {}", waiter.rank, call.call, last()));
     };
-    let (place, began) = (place(waiter, call), time(waiter, call.start_ns));
+    let (place, began) = (|| place(waiter, call), time(waiter, call.start_ns));
     let same =
         |theirs: &&CallEntry| theirs.collective == Some(number) && theirs.communicator == call.communicator;
     if let Some(theirs) = other.calls.iter().rev().find(same) {
@@ -130,7 +162,8 @@ fn lateness(waiter: &Record, call: &CallEntry, other: &Record) -> Option<String>
         let gave_up = time(waiter, call.end_ns?);
         return (entered >= gave_up).then(|| {
             format!(
-                "it entered {place}, {}, {} after rank {} did",
+                "it entered {}, {}, {} after rank {} did",
+                place(),
                 call.call,
                 seconds(entered - began),
                 waiter.rank
@@ -139,7 +172,13 @@ fn lateness(waiter: &Record, call: &CallEntry, other: &Record) -> Option<String>
     }
     let made = other.communicators.iter().rfind(|members| members.id == call.communicator);
     (made.map_or(0, |members| members.collectives).wrapping_sub(number).cast_signed() <= 0).then(|| {
-        format!("it has not entered {place}, {}, in which rank {} waits. {}", call.call, waiter.rank, last())
+        format!(
+            "it has not entered {}, {}, in which rank {} waits. {}",
+            place(),
+            call.call,
+            waiter.rank,
+            last()
+        )
     })
 }
 
@@ -183,10 +222,11 @@ impl fmt::Display for Finding {
             Self::Fpgas(ranks) => {
                 write!(f, "others wait for FPGA {}, and FPGAs keep no record", Ranks(ranks))
             }
-            Self::Circle(waits) => {
-                f.write_str(
-                    "each of these ranks waits for another of them, as in a deadlock or across a cut link:",
-                )?;
+            Self::Circle(waits) | Self::Stuck(waits) => {
+                f.write_str(match self {
+                    Self::Stuck(_) => "these calls are stuck, and the records show no rank to be late:",
+                    _ => "each of these ranks waits for another of them, as in a deadlock or across a cut link:",
+                })?;
                 waits.iter().try_for_each(|(rank, call)| write!(f, "\n  rank {rank}: {call}"))
             }
         }

@@ -121,7 +121,8 @@ impl Job {
         let when =
             |(rank, index): Sighting| time(&self.records[&rank], self.records[&rank].messages[index].time_ns);
         let mut quickest = BTreeMap::new();
-        for &[send, arrival] in pairs.iter().filter(|_| self.records().all(|record| record.exact)) {
+        let exact = self.records().all(|record| record.exact);
+        for &[send, arrival] in pairs.iter().filter(|_| exact) {
             let least = quickest.entry((send.0, arrival.0)).or_insert(i128::MAX);
             *least = (when(arrival) - when(send)).min(*least);
         }
