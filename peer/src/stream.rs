@@ -77,7 +77,7 @@ impl Stream {
         if bytes.is_empty() {
             return Ok(self.session.0.local);
         }
-        let limit = self.session.0.cluster.timeout;
+        let limit = self.session.0.engine.lock().core.timeout;
         self.take(limit, |streams| streams.read(self.id, bytes))?.ok_or_else(|| {
             let message = format!("timed out after {limit:?} awaiting {} bytes from one sender", bytes.len());
             self.context(Error::new(ErrorKind::TimedOut, message))

@@ -29,6 +29,11 @@ impl Shared {
         if !std::thread::panicking() {
             self.wait(&mut engine, Patience::Unlimited, &mut requests::Owed);
         }
+        if engine.core.closed {
+            return Ok(());
+        }
+        // Receives that fail from here on, as other ranks leave, were about to be given up anyway.
+        let unseen = engine.requests.take_unseen_failure();
         let core = &mut engine.core;
         let failure = core.last_failure.take().filter(|(issued, _)| *issued == core.recorder.issued());
         let (limit, mismatch) = match failure {
@@ -40,9 +45,8 @@ impl Shared {
         };
         let Engine { core, requests, sleepers, .. } = &mut *engine;
         if std::mem::replace(&mut core.closed, true) {
-            return Ok(());
+            return unseen.map_or(Ok(()), Err);
         }
-        let unseen = requests.take_unseen_failure();
         requests.advance(core);
         sleepers.ring();
         core.transport.close(limit);

@@ -84,7 +84,10 @@ impl Core {
         let failed = Failed::new(&error, Some(group.collectives().wrapping_sub(running.into())));
         let (roster, stamp) =
             (group.roster().clone(), Stamp { context: group.context().into(), ..Stamp::default() });
-        self.tell(&roster, stamp, Notice::Failed(failed));
+        // The others would hold it against every later communicator with this context.
+        if comm(&mut self.comms, index).is_unique {
+            self.tell(&roster, stamp, Notice::Failed(failed));
+        }
         self.recorder.note_failure(&error);
         if !matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Mismatch) {
             return error;

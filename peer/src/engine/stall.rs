@@ -17,6 +17,10 @@ const SLOW: Duration = Duration::from_secs(10);
 /// When a stuck call first tells the other ranks, unless a quarter of its deadline comes sooner.
 const FIRST_NOTICE: Duration = Duration::from_secs(1);
 
+/// When a stuck call starts to compare stamps. That costs time for every rank and held message,
+/// which the many short waits of a healthy program must not pay.
+const COMPARE: Duration = Duration::from_millis(20);
+
 /// How much of each link a stuck call reads past, to find notices.
 const DIG: usize = 2 << 20;
 
@@ -48,7 +52,8 @@ impl Run {
         if expired || tells {
             core.dig(DIG);
         }
-        match self.doom(core) {
+        let compares = waited >= COMPARE || expired || core.notices.has_failures();
+        match compares.then(|| self.doom(core)).flatten() {
             Some(error) if stall.doomed || expired => return Err(self.fail(core, error)),
             doom => stall.doomed = doom.is_some(),
         }
@@ -66,6 +71,7 @@ impl Run {
         }
         let next =
             due(stall.told, core).min(core.timeout).min(if self.logged { Duration::MAX } else { SLOW });
+        let next = if compares { next } else { next.min(COMPARE) };
         Ok(if self.stall.insert(stall).doomed { Duration::ZERO } else { next.saturating_sub(waited) })
     }
 

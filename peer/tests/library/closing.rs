@@ -1,9 +1,11 @@
 //! The end of a rank.
 
+use std::sync::Mutex;
 use std::thread::sleep;
 
 use accl_peer::ErrorKind::{Closed, Invalid, PeerLost};
-use accl_peer::op;
+use accl_peer::cluster::TransportKind;
+use accl_peer::{Communicator, Family, interruptible, op};
 
 use crate::rig::*;
 
@@ -22,6 +24,43 @@ fn the_last_message_outlives_its_sender() {
             same(&buffer, &input(0, count));
         });
     }
+}
+
+/// X8: rank 1 waits long enough to tell rank 0, which is gone or going.
+#[test]
+fn the_last_message_outlives_notices_to_its_sender() {
+    side_by_side(each_transport(3), |cluster| {
+        side_by_side(join_all(&cluster), |world| match world.rank() {
+            0 => world.send(input::<i32>(0, 20_000), 1, 0).unwrap(),
+            1 => {
+                let mut buffer = blank::<i32>(20_000);
+                world.recv(&mut [0], 2, 0).unwrap();
+                world.recv(&mut buffer, 0, 0).unwrap();
+                same(&buffer, &input(0, 20_000));
+                assert_eq!(world.stream(0).next_chunk(NAP).unwrap(), None);
+            }
+            _ => {
+                sleep(50 * NAP);
+                world.send([1], 1, 0).unwrap();
+            }
+        });
+    });
+}
+
+#[test]
+fn a_dropped_receive_does_not_fail_a_root_that_listens_as_it_closes() {
+    let [root, second, _third] = join_all(&cluster(3, TransportKind::Shm, Family::Tuned)).try_into().unwrap();
+    drop(root.start(op::recv([0], 1, 0)));
+    root.bcast(&mut [1], 0).unwrap();
+    // The hook runs only in a wait, so rank 1 leaves while the root listens.
+    static LEAVING: Mutex<Option<Communicator>> = Mutex::new(None);
+    *LEAVING.lock().unwrap() = Some(second);
+    let leave = || {
+        let second = LEAVING.lock().unwrap().take();
+        drop(second);
+        false
+    };
+    interruptible(leave, || root.close()).unwrap();
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use accl_peer::ErrorKind::{Closed, Invalid};
+use accl_peer::ErrorKind::{Closed, Invalid, Mismatch};
 use accl_peer::cluster::{Firmware, TransportKind};
 use accl_peer::{Family, Sequence, SubsetOptions, op};
 
@@ -40,6 +40,24 @@ fn a_stated_generation_outlives_an_abandoned_communicator() {
     let [first, second] = [first, second].map(|world| world.subset_with(&[0, 1], options).unwrap());
     second.run(op::send([5i32], 0, 0)).unwrap();
     assert_eq!(first.start(op::recv([0i32], 1, 0)).wait().unwrap().output, [5]);
+}
+
+/// X8.
+#[test]
+fn a_stated_generation_outlives_a_failed_communicator() {
+    let ranks = pair(&cluster(2, TransportKind::Auto, Family::Tuned));
+    let options = SubsetOptions::default().generation(7);
+    let fresh = || ranks.each_ref().map(|world| world.subset_with(&[0, 1], options).unwrap());
+    let [first, second] = fresh();
+    first.send([1], 1, 0).unwrap();
+    fails(second.recv(&mut [0; 2], 0, 0), Mismatch, &["count: 2 here"]);
+    drop((first, second));
+
+    let [first, second] = fresh();
+    let receive = first.start(op::recv([0], 1, 0));
+    assert!(!receive.wait_for(NAP), "the earlier failure has ended it");
+    second.send([5], 0, 0).unwrap();
+    assert_eq!(receive.wait().unwrap().output, [5]);
 }
 
 #[test]

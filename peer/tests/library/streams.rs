@@ -109,3 +109,10 @@ fn a_timeout_on_a_stream_loses_nothing() {
     assert_eq!((first.stream(5).read(&mut values).unwrap(), values), (1, [1, 2]));
     fails(first.send(Streamed::<i32>::new(6, 2), 1, 0), TimedOut, &["8 bytes to be written to stream 6"]);
 }
+
+#[test]
+fn a_read_keeps_the_deadline_that_was_set() {
+    let [first, _second] = pair(&cluster(2, TransportKind::Shm, accl_peer::Family::Tuned));
+    first.set_timeout(SHORT);
+    fails(promptly(|| first.stream(5).read(&mut [0])), TimedOut, &["timed out after 200ms"]);
+}

@@ -48,8 +48,9 @@ impl Endpoint {
     /// [`sweep`](Self::sweep), it says whether there was any, and may leave more for another time.
     pub fn dig<L: Links + ?Sized>(&mut self, links: &mut L, limit: usize) -> bool {
         self.hold_while(links, |endpoint, from| {
+            // Sweeps stop at half the limit, and must be left some room.
             endpoint.sweeps(from, false)
-                || (endpoint.peers[from].held.bytes < limit && endpoint.held_bytes() < MAX_HELD_BYTES / 2)
+                || (endpoint.peers[from].held.bytes < limit && endpoint.held_bytes() < MAX_HELD_BYTES / 4)
         })
     }
 

@@ -75,6 +75,7 @@ impl Streams {
             if part.len() == rest.len() {
                 (queue.used, self.cost) = (0, self.cost - OVERHEAD);
                 self.spare = queue.messages.pop_front()?.1;
+                self.spare.clear();
                 self.spare.shrink_to(MAX_SPARE_BYTES);
             }
         }
