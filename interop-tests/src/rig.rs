@@ -8,7 +8,6 @@ use std::time::Duration;
 use accl_peer::cluster::{Cluster, TransportKind};
 use accl_peer::{Listener, RankKind};
 use accl_protocol::Node;
-use accl_transports::Transport;
 use accl_transports::emulator::Backend;
 use accl_transports::emulator::command::layout;
 use accl_transports::emulator::packet::Ports;
@@ -16,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::agent::{Agent, Setup};
 use crate::host::{CpuHost, Device, EmulatorHost, Host, HostError, Limit};
+use crate::intercept::Interceptor;
 use crate::tap::{Log, PacketTap, Tapped};
 
 /// How long after its first answer an emulator may still be reconnecting to the others (Z2).
@@ -126,20 +126,10 @@ impl Rig {
             Ok::<Box<dyn Host>, _>(match rank {
                 Starting::Cpu(listener) => {
                     let untapped = tapped.iter().map(|tapped| !tapped).collect();
-                    let tap = |inner| -> Box<dyn Transport> {
-                        if start.watched {
-                            Box::new(Tapped {
-                                readdressed: cluster.transport == TransportKind::Verbs,
-                                inner,
-                                log: log.clone(),
-                                local,
-                                untapped,
-                            })
-                        } else {
-                            inner
-                        }
-                    };
-                    let world = listener.connect_through(tap).map_err(HostError::failed)?;
+                    let readdressed = cluster.transport == TransportKind::Verbs;
+                    let tap = Tapped { log: log.clone(), local, untapped, readdressed };
+                    let wrap = |inner| if start.watched { tap.wrap(inner) } else { inner };
+                    let world = listener.connect_through(wrap).map_err(HostError::failed)?;
                     world.set_timeout(start.call_timeout);
                     Box::new(CpuHost::new(world))
                 }

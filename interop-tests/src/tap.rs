@@ -8,13 +8,14 @@ use std::time::Duration;
 use accl_protocol::Node;
 use accl_protocol::header::{Header, Kind};
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
+use accl_transports::Watch;
 use accl_transports::emulator::Backend;
 use accl_transports::emulator::packet::{self, Ports, Socket, Unpacker};
 use accl_transports::emulator::zmtp::{Connection, Role};
-use accl_transports::{Transport, Watch};
 use parking_lot::Mutex;
 
 use crate::host::{HostError, Limit};
+use crate::intercept::Interceptor;
 use crate::messages::Message;
 use crate::trace::{Hex, Packet};
 
@@ -81,9 +82,8 @@ impl Log {
     }
 }
 
-/// A CPU rank's transport, which logs what it sends, and what it gets from the nodes with no tap.
+/// Logs what a CPU rank sends, and what it gets from the nodes with no tap.
 pub(crate) struct Tapped {
-    pub inner: Box<dyn Transport>,
     pub log: Log,
     pub local: Node,
     /// By node: whether its messages are logged here.
@@ -98,66 +98,43 @@ impl Tapped {
     }
 }
 
-impl Links for Tapped {
-    fn send(&mut self, to: Node, header: &Header, payload: &[u8], hint: Hint) -> Result<Taken, LinkError> {
-        let taken = self.inner.send(to, header, payload, hint)?;
+impl Interceptor for Tapped {
+    fn send(
+        &mut self,
+        links: &mut dyn Links,
+        to: Node,
+        header: &Header,
+        payload: &[u8],
+        hint: Hint,
+    ) -> Result<Taken, LinkError> {
+        let taken = links.send(to, header, payload, hint)?;
         if taken == Taken::All && (self.untapped[to] || !self.is_readdressed(header)) {
             self.log.note((self.local, to), Some(*header), payload, None);
         }
         Ok(taken)
     }
 
-    fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
-        self.inner.flush(to)
-    }
-
-    fn recall(&mut self, to: Node) {
-        self.inner.recall(to);
-    }
-
-    fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
-        let header = self.inner.header(from)?;
+    fn header(&mut self, links: &mut dyn Links, from: Node) -> Result<Option<Header>, LinkError> {
+        let header = links.header(from)?;
         if header.is_some_and(|header| self.untapped[from] || self.is_readdressed(&header)) {
             self.log.note((from, self.local), header, &[], None);
         }
         Ok(header)
     }
 
-    fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
-        self.inner.payload(from)
-    }
-
-    fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
+    fn consume(&mut self, links: &mut dyn Links, from: Node, len: usize) -> Result<(), LinkError> {
         if self.untapped[from] {
-            self.log.note((from, self.local), None, &self.inner.payload(from)?[..len], None);
+            self.log.note((from, self.local), None, &links.payload(from)?[..len], None);
         }
-        self.inner.consume(from, len)
+        links.consume(from, len)
     }
 
-    fn read(&mut self, from: Node, into: &mut [u8]) -> Result<usize, LinkError> {
-        let len = self.inner.read(from, into)?;
+    fn read(&mut self, links: &mut dyn Links, from: Node, into: &mut [u8]) -> Result<usize, LinkError> {
+        let len = links.read(from, into)?;
         if self.untapped[from] {
             self.log.note((from, self.local), None, &into[..len], None);
         }
         Ok(len)
-    }
-}
-
-impl Transport for Tapped {
-    fn progress(&mut self) {
-        self.inner.progress();
-    }
-
-    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
-        self.inner.watch(reading, watch);
-    }
-
-    fn lossy(&self) -> bool {
-        self.inner.lossy()
-    }
-
-    fn close(&mut self, limit: Duration) {
-        self.inner.close(limit);
     }
 }
 

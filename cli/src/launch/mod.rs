@@ -6,7 +6,6 @@
 
 mod descendants;
 mod supervisor;
-mod tether;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -15,6 +14,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 
+use accl_interop::tether;
 use accl_peer::cluster::{CLUSTER_VARIABLE, CREDENTIALS_VARIABLE, Cluster, RANK_OFFSET_VARIABLE};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use accl_interop::tether;
 use accl_peer::cluster::RANK_VARIABLE;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, wait, waitpid};
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR1};
@@ -13,7 +14,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::origin::{Origin, WithOrigin};
 use signal_hook::low_level::signal_name;
 
-use super::{cannot_launch, descendants, tether};
+use super::{cannot_launch, descendants};
 use crate::failure::Failure;
 
 /// Runs `ranks` copies of `program`. If it fails, it has ended every descendant of this process.

@@ -1,11 +1,11 @@
 //! A process that does not outlive its owner.
-#![allow(unsafe_code)]
 
 use std::io;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::Signal;
+
+use crate::tether;
 
 /// A silent child that is killed when this is dropped, or when the thread that started it ends.
 pub(super) struct Process(Child);
@@ -13,9 +13,8 @@ pub(super) struct Process(Child);
 impl Process {
     pub fn start(command: &mut Command) -> io::Result<Self> {
         // An emulator never exits by itself, and spins on every core.
-        // SAFETY: the closure makes one system call, which allocates nothing and takes no lock.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().map(Self)
+        tether::spawn(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()), Signal::KILL)
+            .map(Self)
     }
 
     /// How it ended, if it has.

@@ -9,13 +9,13 @@ use std::time::Duration;
 use accl_interop::agent::{Backer, Setup, serve};
 use accl_interop::conform::{self, Options, Target, Verdict};
 use accl_interop::host::{self, CpuHost, Device, Host, Limit, Order};
+use accl_interop::intercept::Interceptor;
 use accl_interop::trace::Hex;
 use accl_peer::cluster::{Cluster, ClusterBuilder, Family, TransportKind};
 use accl_peer::{Function, Listener, Op, TAG_ANY};
 use accl_protocol::Node;
 use accl_protocol::header::{Header, Kind};
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
-use accl_transports::{Transport, Watch};
 
 /// In each id, `f` is the seat of the peer under test.
 const CASES: [&str; 8] = [
@@ -139,7 +139,7 @@ impl Backer for Peer<'_> {
 
     fn connect(&mut self) -> host::Result<Box<dyn Host>> {
         let (defect, own) = (self.defect, Own::default());
-        let wrap = |inner| Box::new(Wire { inner, defect, own: own.clone(), extra: HashMap::new() }) as _;
+        let wrap = |inner| Wire { defect, own: own.clone(), extra: HashMap::new() }.wrap(inner);
         Ok(Box::new(Spy(CpuHost::new(self.listener.take().unwrap().connect_through(wrap).unwrap()), own)))
     }
 }
@@ -174,20 +174,26 @@ impl Host for Spy {
     }
 }
 
-/// A transport that rewrites eager messages.
+/// Rewrites eager messages.
 struct Wire {
-    inner: Box<dyn Transport>,
     defect: Defect,
     own: Own,
     /// By link and communicator: how many more messages were sent than the rank knows of.
     extra: HashMap<(Node, u64), u32>,
 }
 
-impl Links for Wire {
-    fn send(&mut self, to: Node, header: &Header, payload: &[u8], hint: Hint) -> Result<Taken, LinkError> {
+impl Interceptor for Wire {
+    fn send(
+        &mut self,
+        links: &mut dyn Links,
+        to: Node,
+        header: &Header,
+        payload: &[u8],
+        hint: Hint,
+    ) -> Result<Taken, LinkError> {
         let (mut header, mut payload, mut cut) = (*header, payload.to_vec(), usize::MAX);
         match self.defect {
-            _ if header.kind != Kind::Eager => return self.inner.send(to, &header, &payload, hint),
+            _ if header.kind != Kind::Eager => return links.send(to, &header, &payload, hint),
             Defect::None => {}
             Defect::Sequence => header.seqn += 1,
             Defect::Cut => cut = 512,
@@ -205,38 +211,8 @@ impl Links for Wire {
         for (index, part) in payload.chunks(cut).enumerate() {
             *extra += u32::from(index > 0);
             let header = Header { count: part.len() as u32, seqn: header.seqn + *extra, ..header };
-            assert_eq!(self.inner.send(to, &header, part, Hint::default())?, Taken::All);
+            assert_eq!(links.send(to, &header, part, Hint::default())?, Taken::All);
         }
         Ok(Taken::All)
-    }
-
-    fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
-        self.inner.flush(to)
-    }
-
-    fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
-        self.inner.header(from)
-    }
-
-    fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
-        self.inner.payload(from)
-    }
-
-    fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
-        self.inner.consume(from, len)
-    }
-}
-
-impl Transport for Wire {
-    fn progress(&mut self) {
-        self.inner.progress();
-    }
-
-    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
-        self.inner.watch(reading, watch);
-    }
-
-    fn close(&mut self, limit: std::time::Duration) {
-        self.inner.close(limit);
     }
 }

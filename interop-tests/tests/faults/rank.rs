@@ -5,12 +5,12 @@ use std::io;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use accl_interop::intercept::Interceptor;
 use accl_peer::cluster::{self, Cluster};
 use accl_peer::{Call, Communicator, Function, Listener, Operation, Result, Untyped};
 use accl_protocol::Node;
 use accl_protocol::header::{Header, Kind};
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
-use accl_transports::{Transport, Watch};
 
 use crate::job::DONE;
 use crate::random_calls::Soak;
@@ -55,7 +55,7 @@ impl Rank {
                     "greetings" => |header| Header { kind: Kind::Hello, ..header },
                     _ => |header| Header { count: u32::MAX - 3, ..header },
                 };
-                let wrap = |inner| Box::new(Spoiling { inner, spoil }) as _;
+                let wrap = |inner| Spoiling { spoil }.wrap(inner);
                 self.world = Some(self.listener.take().unwrap().connect_through(wrap)?);
             }
             "timeout" => world().set_timeout(Duration::from_millis(number(1) as u64)),
@@ -132,48 +132,20 @@ fn block(round: usize) -> Vec<i32> {
     (round as i32..).take(1 << 18).collect()
 }
 
-/// The transport of a member that breaks the protocol.
+/// Makes a member break the protocol.
 struct Spoiling {
-    inner: Box<dyn Transport>,
     spoil: fn(Header) -> Header,
 }
 
-impl Links for Spoiling {
-    fn send(&mut self, to: Node, header: &Header, payload: &[u8], hint: Hint) -> Result<Taken, LinkError> {
-        self.inner.send(to, &(self.spoil)(*header), payload, hint)
-    }
-
-    fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
-        self.inner.flush(to)
-    }
-
-    fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
-        self.inner.header(from)
-    }
-
-    fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
-        self.inner.payload(from)
-    }
-
-    fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
-        self.inner.consume(from, len)
-    }
-}
-
-impl Transport for Spoiling {
-    fn progress(&mut self) {
-        self.inner.progress();
-    }
-
-    fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
-        self.inner.watch(reading, watch);
-    }
-
-    fn lossy(&self) -> bool {
-        self.inner.lossy()
-    }
-
-    fn close(&mut self, limit: Duration) {
-        self.inner.close(limit);
+impl Interceptor for Spoiling {
+    fn send(
+        &mut self,
+        links: &mut dyn Links,
+        to: Node,
+        header: &Header,
+        payload: &[u8],
+        hint: Hint,
+    ) -> Result<Taken, LinkError> {
+        links.send(to, &(self.spoil)(*header), payload, hint)
     }
 }
