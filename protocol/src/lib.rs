@@ -23,6 +23,7 @@ pub mod schedule;
 pub mod settings;
 pub mod simulator;
 mod stamp;
+pub mod words;
 
 /// A rank's position in the cluster file, which is its rank in the world communicator.
 pub type Node = usize;

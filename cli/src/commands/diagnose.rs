@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use accl_interop::records::{Job, Ranks};
+use accl_interop::records::Job;
+use accl_protocol::words::Ranks;
 
 use crate::destination::{Destination, distinct};
 use crate::failure::Failure;

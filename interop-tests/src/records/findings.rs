@@ -5,6 +5,7 @@ use std::fmt;
 
 use accl_peer::record::{CallEntry, Record, Wait};
 use accl_protocol::Node;
+use accl_protocol::words::Ranks;
 
 use super::{Job, time};
 
@@ -230,18 +231,5 @@ impl fmt::Display for Finding {
                 waits.iter().try_for_each(|(rank, call)| write!(f, "\n  rank {rank}: {call}"))
             }
         }
-    }
-}
-
-/// Ranks in words, with runs shortened: `ranks 0 to 5, 7`.
-pub struct Ranks<'a>(pub &'a [Node]);
-
-impl fmt::Display for Ranks<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs = self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
-            [first, _, .., last] => format!("{first} to {last}"),
-            _ => run.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
-        });
-        write!(f, "rank{} {}", if self.0.len() == 1 { "" } else { "s" }, runs.collect::<Vec<_>>().join(", "))
     }
 }

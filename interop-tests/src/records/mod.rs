@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use accl_peer::record::{self, FORMAT, Record};
 use accl_protocol::Node;
 
-pub use findings::{Finding, Ranks};
+pub use findings::Finding;
 
 /// The largest record that is read. The longest that a rank writes is about a quarter of this.
 const MAX_FILE_BYTES: u64 = 1 << 30;

@@ -11,6 +11,7 @@ use accl_protocol::group::Group;
 use accl_protocol::roster::Roster;
 use accl_protocol::schedule::{Algorithm, FirmwareAlgorithm, Plan};
 use accl_protocol::settings::Fault;
+use accl_protocol::words::Ranks;
 
 use super::notices::{Waiting, other_cpus};
 use super::{Core, Run};
@@ -65,8 +66,7 @@ pub(super) fn stall(core: &mut Core, run: &Run) -> String {
 
 /// World ranks in words.
 pub(super) fn ranks(nodes: &[Node]) -> String {
-    let plural = if nodes.len() == 1 { "" } else { "s" };
-    format!("rank{plural} {}", list(nodes.iter().map(ToString::to_string), ", "))
+    format!("{:.LISTED$}", Ranks(nodes))
 }
 
 /// Follows the waits of other ranks from those that are `awaited`, to the ranks that wait for nobody.
