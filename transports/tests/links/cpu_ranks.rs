@@ -7,70 +7,42 @@ use std::time::Duration;
 use accl_protocol::header::{Header, Kind, Stamp};
 use accl_protocol::links::{Hint, LinkError, Taken};
 use accl_protocol::settings::RankKind::Cpu;
-use accl_transports::{Network, StartError};
+use accl_transports::tcp::listen as tcp;
+use accl_transports::udp::listen as udp;
+use accl_transports::{Listening, Network, StartError};
 
+use crate::emulator::listen_udp as emulator;
+use crate::quic::listen as quic;
 use crate::rig::{Caller, Listen, PATIENCE, cluster, message, refusal, run};
 
-macro_rules! on_each_transport {
-    ($($test:ident),* $(,)?) => {
-        mod tcp { $(#[test] fn $test() { super::$test(accl_transports::tcp::listen) })* }
-        mod udp { $(#[test] fn $test() { super::$test(accl_transports::udp::listen) })* }
-    };
+/// Makes a module for each test, which runs it on the transports listed.
+macro_rules! tests {
+    ($($test:ident: $($transport:ident),*;)*) => {$(
+        mod $test {
+            $(#[test] fn $transport() { super::$test(super::$transport) })*
+        }
+    )*};
 }
 
-/// The rest need the library's progress thread, or a write that keeps its header.
-mod roce {
-    fn listen(network: &super::Network) -> Result<Box<dyn accl_transports::Listening>, super::StartError> {
-        accl_transports::roce::listen(network, &Default::default())
-    }
-
-    macro_rules! tests {
-        ($($test:ident),* $(,)?) => { $(#[test] fn $test() { super::$test(listen) })* };
-    }
-
-    tests!(
-        messages_of_any_size_arrive_in_order,
-        ranks_start_in_any_order,
-        a_slow_reader_holds_its_senders_back,
-        closing_with_unread_input_loses_nothing,
-        a_missing_rank_is_named,
-        a_cluster_of_another_size_is_named,
-        an_address_that_cannot_be_had_is_explained,
-        one_rank_needs_nobody,
-    );
+tests! {
+    messages_of_any_size_arrive_in_order: tcp, udp, roce, quic, emulator;
+    ranks_start_in_any_order: tcp, udp, roce, quic, emulator;
+    a_slow_reader_holds_its_senders_back: tcp, udp, roce, quic, emulator;
+    closing_with_unread_input_loses_nothing: tcp, udp, roce, quic, emulator;
+    a_missing_rank_is_named: tcp, udp, roce, quic, emulator;
+    one_rank_needs_nobody: tcp, udp, roce, quic, emulator;
+    // An RDMA write does not keep its header.
+    every_kind_and_the_stamp_pass_through: tcp, udp, quic, emulator;
+    // The others need the library's progress thread for this.
+    closing_does_not_wait_for_a_computing_peer: tcp, udp, emulator;
+    // The emulator's network has no greeting, and no address of a rank's own.
+    a_cluster_of_another_size_is_named: tcp, udp, roce, quic;
+    an_address_that_cannot_be_had_is_explained: tcp, udp, roce, quic;
 }
 
-/// The one that is left out needs the library's progress thread.
-mod quic {
-    macro_rules! tests {
-        ($($test:ident),* $(,)?) => { $(#[test] fn $test() { super::$test(crate::quic::listen) })* };
-    }
-
-    tests!(
-        messages_of_any_size_arrive_in_order,
-        every_kind_and_the_stamp_pass_through,
-        ranks_start_in_any_order,
-        a_slow_reader_holds_its_senders_back,
-        closing_with_unread_input_loses_nothing,
-        a_missing_rank_is_named,
-        a_cluster_of_another_size_is_named,
-        an_address_that_cannot_be_had_is_explained,
-        one_rank_needs_nobody,
-    );
+fn roce(network: &Network) -> Result<Box<dyn Listening>, StartError> {
+    accl_transports::roce::listen(network, &Default::default())
 }
-
-on_each_transport!(
-    messages_of_any_size_arrive_in_order,
-    every_kind_and_the_stamp_pass_through,
-    ranks_start_in_any_order,
-    a_slow_reader_holds_its_senders_back,
-    closing_does_not_wait_for_a_computing_peer,
-    closing_with_unread_input_loses_nothing,
-    a_missing_rank_is_named,
-    a_cluster_of_another_size_is_named,
-    an_address_that_cannot_be_had_is_explained,
-    one_rank_needs_nobody,
-);
 
 /// T8, D9.
 fn messages_of_any_size_arrive_in_order(listen: Listen) {
@@ -219,22 +191,4 @@ fn an_address_that_cannot_be_had_is_explained(listen: Listen) {
 
 fn one_rank_needs_nobody(listen: Listen) {
     run(listen, &cluster(&[Cpu], true), |_, caller| assert!(caller.0.header(0).is_err()));
-}
-
-/// The emulator's network has no greeting and no address of a rank's own, so two tests do not apply.
-mod emulator {
-    macro_rules! tests {
-        ($($test:ident),*) => { $(#[test] fn $test() { super::$test(crate::emulator::listen_udp) })* };
-    }
-
-    tests!(
-        messages_of_any_size_arrive_in_order,
-        every_kind_and_the_stamp_pass_through,
-        ranks_start_in_any_order,
-        a_slow_reader_holds_its_senders_back,
-        closing_does_not_wait_for_a_computing_peer,
-        closing_with_unread_input_loses_nothing,
-        a_missing_rank_is_named,
-        one_rank_needs_nobody
-    );
 }
