@@ -24,6 +24,21 @@ use crate::{Error, ErrorKind, Input, Operation, Output, Request, Result, SharedB
 /// Clones refer to the same communicator, and any thread may use one. Calls take effect in the order
 /// issued, and every rank must issue its collectives in the same order. The rank closes when the
 /// last of its communicators, requests and streams is dropped.
+///
+/// ```
+/// # use accl_peer::cluster::{Cluster, TransportKind};
+/// # let world = accl_peer::join(&Cluster::local(1, TransportKind::Auto)?, 0)?;
+/// use accl_peer::Function;
+///
+/// let mut sums = [0.0f32; 2];
+/// world.allreduce([1.0f32, 2.0], &mut sums, Function::Sum)?;
+/// assert_eq!(sums[0], world.size() as f32);
+///
+/// let alone = world.subset(&[world.rank()])?;
+/// assert_eq!((alone.rank(), alone.size()), (0, 1));
+/// world.close()?;
+/// # Ok::<(), accl_peer::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Communicator(Arc<Handle>);
 

@@ -14,6 +14,17 @@ use crate::cluster::ClusterError;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, in words that name the rank, the call, the step and the peer.
+///
+/// ```
+/// # use accl_peer::cluster::{Cluster, TransportKind};
+/// # let world = accl_peer::join(&Cluster::local(1, TransportKind::Auto)?, 0)?;
+/// use accl_peer::ErrorKind;
+///
+/// let error = world.send([1i32], 5, 0).unwrap_err();
+/// assert!(error.to_string().contains("there is no rank 5"));
+/// assert_eq!((error.kind(), error.sent_nothing()), (ErrorKind::Invalid, true));
+/// # Ok::<(), accl_peer::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Inner>);
 

@@ -13,6 +13,17 @@ use crate::operand::{Input, Output, Source, Target};
 
 /// A call that has not been made yet. The functions in [`op`](crate::op) build one, and
 /// [`Communicator::run`](crate::Communicator::run) or [`start`](crate::Communicator::start) makes it.
+///
+/// ```
+/// # use accl_peer::cluster::{Cluster, TransportKind};
+/// # let world = accl_peer::join(&Cluster::local(1, TransportKind::Auto)?, 0)?;
+/// use accl_peer::{Function, op};
+///
+/// let mut largest = [1.5f32, -2.0];
+/// world.run(op::allreduce_in_place(&mut largest, Function::Max).compressed())?;
+/// assert_eq!(largest, [1.5, -2.0]);
+/// # Ok::<(), accl_peer::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "an operation does nothing until a communicator runs or starts it"]
 pub struct Operation<I, O> {

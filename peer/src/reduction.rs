@@ -11,6 +11,18 @@ use bytemuck::pod_read_unaligned;
 ///
 /// The caller's own function must be associative, and every rank must supply the same. It may run
 /// on any thread of the rank, and must make no call on a communicator. If it panics, the call fails.
+///
+/// ```
+/// # use accl_peer::cluster::{Cluster, TransportKind};
+/// # let world = accl_peer::join(&Cluster::local(1, TransportKind::Auto)?, 0)?;
+/// use accl_peer::Reduction;
+///
+/// let union = Reduction::commutative(|left: u64, right| left | right);
+/// let mut present = [1u64 << world.rank()];
+/// world.allreduce_in_place(&mut present, &union)?;
+/// assert_eq!(present[0].count_ones() as usize, world.size());
+/// # Ok::<(), accl_peer::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Reduction {
     pub(crate) function: Function,

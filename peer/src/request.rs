@@ -24,6 +24,17 @@ const POLL: Duration = Duration::from_micros(50);
 /// Wait for it with [`wait`](Self::wait), or `.await` it on tokio or any other executor. It makes
 /// progress whether or not it is polled. If it is dropped or leaked the call still runs to its end,
 /// since other ranks depend on it, and the buffers are dropped then.
+///
+/// ```
+/// # use accl_peer::cluster::{Cluster, TransportKind};
+/// # let world = accl_peer::join(&Cluster::local(1, TransportKind::Auto)?, 0)?;
+/// use accl_peer::op;
+///
+/// let receiving = world.start(op::recv(vec![0i32; 2], world.rank(), 7));
+/// world.send([1i32, 2], world.rank(), 7)?;
+/// assert_eq!(receiving.wait()?.output, [1, 2]);
+/// # Ok::<(), accl_peer::Error>(())
+/// ```
 #[must_use = "a request holds the call's outcome and its buffers"]
 pub struct Request<I, O> {
     session: Arc<Session>,

@@ -16,6 +16,19 @@ use crate::Result;
 /// any other slice, whole or in part, and ranks may mix the two kinds in one call. Other ranks never
 /// write to it, and read it only during this rank's calls, so a send from it ends only when the
 /// receiver has taken the data.
+///
+/// ```
+/// # use accl_peer::cluster::{Cluster, TransportKind};
+/// # let world = accl_peer::join(&Cluster::local(1, TransportKind::Auto)?, 0)?;
+/// use accl_peer::Function;
+///
+/// let mut ones = world.shared_buffer::<f32>(1024)?;
+/// ones.fill(1.0);
+/// let mut sums = vec![0.0f32; 512];
+/// world.allreduce(&ones[..512], &mut sums, Function::Sum)?;
+/// assert_eq!(sums[0], world.size() as f32);
+/// # Ok::<(), accl_peer::Error>(())
+/// ```
 pub struct SharedBuffer<T> {
     bytes: ArenaBytes,
     element: PhantomData<T>,

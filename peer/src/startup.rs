@@ -65,6 +65,16 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
 }
 
 /// A rank that holds its address and has not yet reached the others.
+///
+/// ```
+/// use accl_peer::cluster::{Cluster, TransportKind};
+///
+/// let listener = accl_peer::listen(&Cluster::local(1, TransportKind::Auto)?, 0)?;
+/// // A job with FPGAs puts its own barrier here.
+/// let world = listener.connect()?;
+/// assert_eq!(world.size(), 1);
+/// # Ok::<(), accl_peer::Error>(())
+/// ```
 pub struct Listener {
     cluster: Cluster,
     rank: Rank,

@@ -10,7 +10,7 @@ use accl_protocol::endpoint::{MAX_HELD_BYTES, StreamChunk, Streams};
 use accl_protocol::machine::Progress;
 
 use crate::communicator::Session;
-use crate::engine::{Core, Engine, Patience, Waiter};
+use crate::engine::{Core, Engine, Patience, Shared, Waiter};
 use crate::{Communicator, Error, ErrorKind, Result};
 
 /// The two queues of one stream id.
@@ -18,6 +18,17 @@ use crate::{Communicator, Error, ErrorKind, Result};
 /// What the program [`write`](Self::write)s is the *source* of calls whose input is
 /// [`Streamed`](crate::Streamed). What calls write to such an output, and what any rank sends with
 /// `stream_put`, goes to the *sink*, which the program reads. Each holds up to 1 GiB.
+///
+/// ```
+/// # use accl_peer::cluster::{Cluster, TransportKind};
+/// # let world = accl_peer::join(&Cluster::local(1, TransportKind::Auto)?, 0)?;
+/// world.stream_put([10i64, 20], world.rank(), 9)?;
+///
+/// let mut values = [0i64; 2];
+/// let sender = world.stream(9).read(&mut values)?;
+/// assert_eq!((sender, values), (world.rank(), [10, 20]));
+/// # Ok::<(), accl_peer::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Stream {
     session: Arc<Session>,
@@ -30,10 +41,8 @@ impl Communicator {
     /// It takes nothing, so it suits a program that serves every id: see [`Stream::next_chunk`].
     pub fn ready_stream(&self, limit: Duration) -> Result<Option<Stream>> {
         let shared = self.shared();
-        let mut reader = Reader { take: |streams: &mut Streams| streams.oldest(), outcome: Ok(None) };
-        shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
-        let id =
-            reader.outcome.map_err(|error| error.within(format_args!("rank {}: streams", shared.local)))?;
+        let id = await_sinks(shared, limit, |streams| streams.oldest())
+            .map_err(|error| error.within(format_args!("rank {}: streams", shared.local)))?;
         Ok(id.map(|id| self.stream(id)))
     }
 }
@@ -94,15 +103,23 @@ impl Stream {
     }
 
     fn take<T>(&self, limit: Duration, take: impl FnMut(&mut Streams) -> Option<T>) -> Result<Option<T>> {
-        let shared = &self.session.0;
-        let mut reader = Reader { take, outcome: Ok(None) };
-        shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
-        reader.outcome.map_err(|error| self.context(error))
+        await_sinks(&self.session.0, limit, take).map_err(|error| self.context(error))
     }
 
     fn context(&self, error: Error) -> Error {
         error.within(format_args!("rank {}: stream {}", self.session.0.local, self.id))
     }
+}
+
+/// Drives the links until `take` finds something in the sinks, or `limit` has passed.
+fn await_sinks<T>(
+    shared: &Shared,
+    limit: Duration,
+    take: impl FnMut(&mut Streams) -> Option<T>,
+) -> Result<Option<T>> {
+    let mut reader = Reader { take, outcome: Ok(None) };
+    shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
+    reader.outcome
 }
 
 struct Reader<F, T> {
