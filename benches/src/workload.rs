@@ -51,7 +51,7 @@ pub enum Workload {
 
 impl Workload {
     /// Whether only the first and the last rank take part.
-    pub fn is_pair(self) -> bool {
+    pub(crate) fn is_pair(self) -> bool {
         matches!(self, Self::Pingpong | Self::Bandwidth)
     }
 
@@ -91,7 +91,7 @@ impl Workload {
 
     /// The share of the largest buffer that crosses a rank's link in the best algorithm. It turns
     /// algorithm bandwidth into bus bandwidth, as nccl-tests does.
-    pub fn bus_factor(self, ranks: usize) -> f64 {
+    pub(crate) fn bus_factor(self, ranks: usize) -> f64 {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
             Self::Allreduce => 2.0 * others,
@@ -132,7 +132,7 @@ impl Cell {
     }
 
     /// The bytes that the largest buffer really holds.
-    pub fn buffer_bytes(&self, ranks: usize) -> usize {
+    pub(crate) fn buffer_bytes(&self, ranks: usize) -> usize {
         self.call.count * self.workload.blocks(ranks) * self.call.types.full().width()
     }
 }

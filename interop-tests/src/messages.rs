@@ -75,7 +75,7 @@ pub fn difference(sent: &[Message], expected: &[Message]) -> Option<String> {
 }
 
 /// The first difference between two byte strings, and how many more bytes differ.
-pub fn bytes_difference(found: &[u8], expected: &[u8]) -> Option<String> {
+pub(crate) fn bytes_difference(found: &[u8], expected: &[u8]) -> Option<String> {
     if found.len() != expected.len() {
         return Some(format!("has {} bytes; expected {}", found.len(), expected.len()));
     }

@@ -17,7 +17,7 @@ pub const FORMAT: u32 = 1;
 /// The largest trace file.
 pub const MAX_FILE_BYTES: u64 = 256 << 20;
 /// The most nodes in a trace.
-pub const MAX_NODES: usize = 4096;
+pub(crate) const MAX_NODES: usize = 4096;
 
 /// One recorded case. `traces/README.md` describes each field.
 #[derive(Clone, Debug, Serialize, Deserialize)]

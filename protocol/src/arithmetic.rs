@@ -94,7 +94,7 @@ impl Arithmetic {
 
     /// Sets `out`, of type `dtype`, to `left ∘ right` when some of the three are f32 and the
     /// arithmetic is f16.
-    pub fn apply_mixed(self, out: &mut [u8], dtype: DType, left: Source<'_>, right: Source<'_>) {
+    pub(crate) fn apply_mixed(self, out: &mut [u8], dtype: DType, left: Source<'_>, right: Source<'_>) {
         let (mut a, mut b) = ([0; BATCH * 2], [0; BATCH * 2]);
         for (index, out) in out.chunks_mut(BATCH * dtype.width()).enumerate() {
             let len = out.len() / dtype.width();

@@ -117,7 +117,7 @@ impl Roster {
 
     /// Whether every link is shared memory.
     #[inline]
-    pub fn in_memory(&self) -> bool {
+    pub(crate) fn in_memory(&self) -> bool {
         self.medium.shared_memory && self.sites.one_host
     }
 

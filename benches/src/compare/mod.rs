@@ -25,7 +25,7 @@ use crate::workload::Workload;
 /// The most bytes in one file of results.
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
 /// The most series that did the same work.
-pub const MAX_SERIES: usize = 32;
+pub(crate) const MAX_SERIES: usize = 32;
 
 /// Why results cannot be compared. The message names the file, and the line if there is one.
 #[derive(Debug, thiserror::Error)]

@@ -12,7 +12,7 @@ use crate::results::Platform;
 use crate::workload::Workload;
 
 /// The most charts in one picture.
-pub const MAX_CHARTS: usize = 300;
+pub(crate) const MAX_CHARTS: usize = 300;
 
 /// What a picture shows against size.
 #[derive(Clone, Copy, Debug)]

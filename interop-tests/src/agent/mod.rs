@@ -19,13 +19,13 @@ use crate::trace::Hex;
 /// The version of the protocol.
 pub const VERSION: u32 = 1;
 /// The longest request or reply (G1).
-pub const MAX_LINE_BYTES: usize = 1 << 30;
+pub(crate) const MAX_LINE_BYTES: usize = 1 << 30;
 /// The most bytes in the buffers of one `prepare` (G5).
-pub const MAX_BUFFER_BYTES: usize = 256 << 20;
+pub(crate) const MAX_BUFFER_BYTES: usize = 256 << 20;
 /// The most calls in one `prepare` (G5).
 pub const MAX_CALLS: usize = 4096;
 /// The most rounds in one `run` (G6).
-pub const MAX_REPEAT: usize = 10_000;
+pub(crate) const MAX_REPEAT: usize = 10_000;
 
 /// What an agent is told of the cluster (G2).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

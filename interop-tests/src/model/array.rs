@@ -27,7 +27,7 @@ impl Array {
     }
 
     /// The elements that are nearest to `values`.
-    pub fn from_values(dtype: DType, values: impl IntoIterator<Item = f64>) -> Self {
+    pub(crate) fn from_values(dtype: DType, values: impl IntoIterator<Item = f64>) -> Self {
         let element = |value: f64| match dtype {
             DType::F16 => f16::from_f64(value).to_bits().into(),
             DType::F32 => (value as f32).to_bits().into(),

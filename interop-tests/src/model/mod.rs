@@ -118,7 +118,7 @@ impl Model {
 }
 
 /// Whether `call` is a rendezvous (E1).
-pub fn is_rendezvous(roster: &Roster, call: &Call) -> bool {
+pub(crate) fn is_rendezvous(roster: &Roster, call: &Call) -> bool {
     let large = call.count * call.types.full().width() > roster.firmware().max_eager_bytes;
     match call.op {
         Op::Barrier | Op::Alltoall => true,

@@ -48,7 +48,7 @@ pub fn compute_bf16<const PRODUCT: bool>(out: &mut [u8], operands: Operands<'_>)
 
 /// The element types whose maximum and minimum a compiler does not vectorise by itself.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each is the type of that name")]
 pub enum Lanes {
     F16,
     Bf16,

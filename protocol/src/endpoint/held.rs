@@ -1,4 +1,4 @@
-//! Messages that came before their call, and how a step picks among them (M1, M4, M5).
+//! Messages that came before their call, and how a step picks among them (M1, M4, M5, X5).
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Write;

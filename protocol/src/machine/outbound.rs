@@ -89,7 +89,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         Ok(self.state.post(self.ports, to, &header, &[], Hint { window, ..Hint::default() })?.into())
     }
 
-    /// Writes to the offered window (R2), then sends the done (R3).
+    /// Writes to the offered window (R2), then sends the done (R3, X3).
     pub(super) fn write(
         &mut self,
         to: Rank,

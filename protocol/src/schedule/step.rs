@@ -66,7 +66,7 @@ impl Landing {
 
     /// `into = received ∘ local`.
     #[inline]
-    pub const fn reduce_after(local: Place, into: Place) -> Self {
+    pub(crate) const fn reduce_after(local: Place, into: Place) -> Self {
         Self { into, local: Some(local), received_first: true }
     }
 }

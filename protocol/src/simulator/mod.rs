@@ -32,11 +32,11 @@ pub const MAX_RANKS: usize = 2048;
 /// The largest count.
 pub const MAX_COUNT: usize = 1 << 36;
 /// The most steps, over all ranks.
-pub const MAX_STEPS: usize = 1 << 25;
+pub(crate) const MAX_STEPS: usize = 1 << 25;
 /// The most labels in the buffers of all ranks. Elements that always travel together share one.
-pub const MAX_LABELS: usize = 1 << 26;
+pub(crate) const MAX_LABELS: usize = 1 << 26;
 /// The most labels that the steps of all ranks move.
-pub const MAX_MOVED_LABELS: usize = 1 << 30;
+pub(crate) const MAX_MOVED_LABELS: usize = 1 << 30;
 
 /// One call on all ranks, ready to be proved.
 pub struct Simulation<'a, S = Plan> {

@@ -42,8 +42,6 @@ pub(super) struct Link {
     cut: usize,
     /// Whether the last send or flush fell short for lack of room.
     blocked: bool,
-    /// Whether the node is upstream's program, whose races need pauses, and not `accl-emu`.
-    racy: bool,
     packets: usize,
     /// When the pause after a packet ends, and whether a send waits for that.
     resume: Option<(Instant, bool)>,
@@ -62,7 +60,6 @@ impl Link {
             unpacker: Unpacker::new(backend),
             cut: 0,
             blocked: false,
-            racy: emulated,
             packets: 0,
             resume: None,
         }
@@ -88,7 +85,6 @@ impl Link {
             }
         }
         connection.flush()?;
-        self.racy = self.emulated && !connection.is_accl_peer;
         Ok(self.subscription.insert(connection).is_settled())
     }
 
@@ -112,7 +108,7 @@ impl Link {
             (self.cut, taken) = (self.cut + len, Taken::Part);
             self.packets += 1;
             let burst = self.backend == Backend::Tcp && self.packets.is_multiple_of(BURST);
-            if self.racy && (burst || header.kind == Kind::Write) {
+            if self.needs_pauses() && (burst || header.kind == Kind::Write) {
                 out.flush();
                 self.resume = Some((Instant::now() + PAUSE, false));
             }
@@ -167,6 +163,11 @@ impl Link {
     /// Whether the node has this rank's subscription.
     pub fn is_subscribed(&self) -> bool {
         self.subscription.as_ref().is_some_and(Connection::is_settled)
+    }
+
+    /// Whether the node is upstream's program, which has races (Z4, Z5), and not `accl-emu`.
+    fn needs_pauses(&self) -> bool {
+        self.emulated && !self.subscription.as_ref().is_some_and(|connection| connection.is_accl_peer)
     }
 
     fn has_room(&mut self, out: &mut Publisher) -> Result<bool, LinkError> {

@@ -46,7 +46,7 @@ impl Arena {
     }
 
     /// An empty arena that shows each of its buffers to `registrar`.
-    pub fn with_registrar(registrar: Option<Arc<dyn Registrar>>) -> io::Result<Arc<Self>> {
+    pub(crate) fn with_registrar(registrar: Option<Arc<dyn Registrar>>) -> io::Result<Arc<Self>> {
         let host = rustix::system::sysinfo();
         let len = pages(host.totalram as usize * host.mem_unit as usize);
         let file = memory::create("accl-peer buffers", len)?;
