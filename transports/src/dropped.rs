@@ -7,14 +7,18 @@ const WARNINGS: u64 = 8;
 
 /// A count of the connections or packets that one socket has dropped.
 #[derive(Default)]
-pub(crate) struct Dropped(u64);
+pub(crate) struct Dropped {
+    count: u64,
+    /// Set while a rank closes: what members send to its links that have ended looks like a stranger's.
+    pub expected: bool,
+}
 
 impl Dropped {
     #[cold]
     pub fn log(&mut self, what: fmt::Arguments<'_>) {
-        self.0 += 1;
-        if self.0 <= WARNINGS || self.0.is_power_of_two() {
-            tracing::warn!("dropped {what} ({} so far)", self.0);
+        self.count += 1;
+        if !self.expected && (self.count <= WARNINGS || self.count.is_power_of_two()) {
+            tracing::warn!("dropped {what} ({} so far)", self.count);
         } else {
             tracing::debug!("dropped {what}");
         }

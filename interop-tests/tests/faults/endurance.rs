@@ -46,5 +46,8 @@ fn soak(transport: TransportKind) -> String {
 
 /// They are on eight hosts.
 fn many_ranks(transport: TransportKind) -> String {
-    right(&Job::joined(transport, 64).all("allreduce 1 2; allreduce 700 2; allreduce 20000 1; close"))
+    let job = Job::joined(transport, 64);
+    let outcome = right(&job.all("allreduce 1 2; allreduce 700 2; allreduce 20000 1; close"));
+    (0..64).map(|rank| job.rank(rank).log()).for_each(|log| assert!(!log.contains("dropped"), "{log}"));
+    outcome
 }

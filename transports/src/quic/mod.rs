@@ -174,6 +174,7 @@ impl Transport for Quic {
     }
 
     fn close(&mut self, limit: Duration) {
+        self.strangers.iter_mut().for_each(|strangers| strangers.dropped.expected = true);
         let began = Instant::now();
         loop {
             self.strangers.iter_mut().for_each(Strangers::drain);

@@ -23,7 +23,7 @@ pub(super) struct Fpgas {
     pub links: Vec<FpgaLink>,
     port: Port,
     scratch: Vec<u8>,
-    dropped: Dropped,
+    pub dropped: Dropped,
 }
 
 pub(super) struct FpgaLink {

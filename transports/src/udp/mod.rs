@@ -173,6 +173,7 @@ impl Transport for Udp {
     }
 
     fn close(&mut self, limit: Duration) {
+        self.fpgas.iter_mut().for_each(|fpgas| fpgas.dropped.expected = true);
         let began = Instant::now();
         loop {
             let left = limit.saturating_sub(began.elapsed());
