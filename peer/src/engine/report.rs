@@ -127,8 +127,11 @@ fn suspects(core: &Core, roster: &Roster, run: &Run) -> Vec<String> {
             None => "F7, if receives that span messages have filled a queue on an FPGA".into(),
         },
         format!("a full receive pool, if an FPGA holds {buffers} messages that it has not asked for"),
-        "an FPGA host that has not made the call, or that has other [firmware] settings".into(),
     ];
+    // The commonest cause comes first, unless there is evidence for another.
+    let host =
+        "an FPGA host that has not made the call, or that has another count, type or [firmware] settings";
+    suspects.insert(usize::from(worst.is_some()), host.into());
     let Plan { call, rank, algorithm, .. } = run.plan;
     let risks = faults::risks(roster, rank, &call, core.emulated);
     // F22 gives wrong data, and never a hang.

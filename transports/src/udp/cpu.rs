@@ -128,7 +128,7 @@ impl CpuLink {
         datagram[PREFIX..].copy_from_slice(&self.own_greeting);
         let len = if matches!(purpose, Purpose::Hello | Purpose::Welcome) { PREFIX + WORD } else { PREFIX };
         if let Err(error) = self.port.send(None, &datagram[..len], len) {
-            self.gone |= self.heard && error.kind() == ErrorKind::ConnectionRefused;
+            self.gone |= self.is_started() && error.kind() == ErrorKind::ConnectionRefused;
         }
     }
 
@@ -214,7 +214,7 @@ impl CpuLink {
             }
             // The kernel reports this ahead of datagrams that came before it.
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
-                self.gone |= self.heard;
+                self.gone |= self.is_started();
                 return true;
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock && self.gone => {
@@ -268,6 +268,12 @@ impl CpuLink {
         }
         self.probe_after = PROBE_AFTER;
         Ok(())
+    }
+
+    /// Whether data has come. Until then a report of a closed port may be about a greeting from
+    /// before the peer was bound, so only a knock can show that it has gone.
+    fn is_started(&self) -> bool {
+        self.incoming.spent > 0
     }
 
     /// The credit that the peer may have now.
@@ -328,7 +334,7 @@ impl Sender for CpuLink {
                     self.held_by = Some(Obstacle::Socket);
                     return Ok(false);
                 }
-                Err(error) if error.kind() == ErrorKind::ConnectionRefused => self.gone = true,
+                Err(error) if error.kind() == ErrorKind::ConnectionRefused => self.gone |= self.is_started(),
                 Err(error) => return Err(link_error(error)),
             }
         }
