@@ -10,8 +10,9 @@ use super::wire::{Arrival, Session, Wire};
 use crate::Watch;
 use crate::route::patience;
 
-/// A handshake that takes longer is begun afresh, since QUIC repeats itself ever more slowly.
-const ATTEMPT: Duration = Duration::from_secs(2);
+/// A handshake that takes longer is begun afresh, since QUIC repeats itself ever more slowly. The time
+/// grows from the first to the second, or ranks on an overloaded host would never finish one.
+const ATTEMPT: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
 
 /// The most handshakes at once. A caller has one, but those that it gave up may still arrive.
 const ATTEMPTS: usize = 8;
@@ -92,7 +93,7 @@ impl Meeting {
             let mut attempt = self.wire.dial(now).map_err(|error| error.to_string())?;
             self.wire.transmit(now, &mut attempt.connection);
             self.attempts.push(attempt);
-            self.dial_at = now + ATTEMPT;
+            self.dial_at = now + waited.clamp(ATTEMPT[0], ATTEMPT[1]);
         }
         if let Some(error) = self.wire.trouble.take() {
             self.dial_at = self.dial_at.min(now + 4 * patience(waited));
