@@ -29,7 +29,7 @@ use accl_protocol::machine::Machine;
 use accl_protocol::roster::Roster;
 use accl_transports::Transport;
 use accl_transports::shm::Arena;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
 use crate::greeting::Agreement;
@@ -38,7 +38,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) use closing::HASTY;
 use notices::{Failed, Notices};
 use order::Order;
-use progress::Background;
+use progress::{Background, Standby};
 use requests::Requests;
 pub(crate) use requests::Work;
 pub(crate) use run::{Run, Task};
@@ -49,7 +49,7 @@ pub(crate) use wait::{Patience, Waiter};
 pub(crate) struct Shared {
     pub engine: Mutex<Engine>,
     /// Wakes the progress thread.
-    standby: Condvar,
+    standby: Standby,
     signal_thread: Mutex<Option<SignalThread>>,
     pub cluster: Cluster,
     pub local: Node,
@@ -148,7 +148,7 @@ impl Shared {
         };
         let shared = Arc::new(Self {
             engine: Mutex::new(engine),
-            standby: Condvar::new(),
+            standby: Standby::default(),
             signal_thread: Mutex::new(None),
             cluster,
             local,

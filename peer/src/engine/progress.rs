@@ -8,13 +8,38 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use accl_protocol::machine::Progress;
-use parking_lot::MutexGuard;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{Engine, Patience, Shared, Waiter};
 use crate::Result;
 
-/// How long the engine is left alone after a call, when links lose data and when they do not.
+/// How long the engine is left alone after a call, when an FPGA's data could be lost and otherwise.
 const TICK: [Duration; 2] = [Duration::from_micros(250), Duration::from_millis(1)];
+
+/// How many ticks in a row the thread lets pass while another holds the engine. Asking for the lock
+/// puts its holder to sleep, which on a crowded host holds up every rank.
+const SKIPPED_TICKS: usize = 16;
+
+/// What the progress thread sleeps on. It needs no lock on the engine.
+#[derive(Default)]
+pub(super) struct Standby {
+    rung: Mutex<bool>,
+    bell: Condvar,
+}
+
+impl Standby {
+    fn ring(&self) {
+        *self.rung.lock() = true;
+        self.bell.notify_one();
+    }
+
+    /// Sleeps until it is rung or for `limit`, and says whether it was rung.
+    fn rest(&self, limit: Duration) -> bool {
+        let mut rung = self.rung.lock();
+        self.bell.wait_while_for(&mut rung, |rung| !*rung, limit);
+        std::mem::take(&mut rung)
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Background {
@@ -50,7 +75,7 @@ impl Shared {
         // Otherwise the thread goes dormant between requests that end at once, and each must wake it.
         engine.background.called |= !engine.background.serving;
         if std::mem::take(&mut engine.background.dormant) {
-            self.standby.notify_one();
+            self.standby.ring();
         }
         Ok(())
     }
@@ -67,7 +92,7 @@ impl Shared {
     /// Makes the progress thread take over now.
     pub fn hand_over(&self, engine: &mut Engine) {
         engine.background.urgent = true;
-        self.standby.notify_one();
+        self.standby.ring();
     }
 
     #[inline]
@@ -75,14 +100,14 @@ impl Shared {
         engine.background.callers -= usize::from(caller);
         if engine.background.dormant && has_work(engine) {
             engine.background.dormant = false;
-            self.standby.notify_one();
+            self.standby.ring();
         }
     }
 
     pub(super) fn stop_background(&self, mut engine: MutexGuard<'_, Engine>) {
         let thread = engine.background.thread.take();
         drop(engine);
-        self.standby.notify_one();
+        self.standby.ring();
         if let Some(thread) = thread.filter(|thread| thread.thread().id() != std::thread::current().id()) {
             // A panic on that thread has been printed, and closing goes on regardless.
             let _ = thread.join();
@@ -91,7 +116,7 @@ impl Shared {
 
     fn stand_in(&self) {
         let mut engine = self.engine.lock();
-        let tick = TICK[usize::from(!engine.core.transport.lossy())];
+        let tick = TICK[usize::from(!(engine.core.transport.lossy() && self.cluster.has_fpga()))];
         while !engine.core.closed {
             let (called, urgent) = (std::mem::take(&mut engine.background.called), engine.background.urgent);
             let needed = engine.background.callers == 0 && has_work(&engine);
@@ -106,10 +131,11 @@ impl Shared {
                     engine.background.called = false;
                 }
                 engine.background.urgent &= !engine.requests.is_empty();
-                self.standby.wait_for(&mut engine, tick);
+                let is_due = |_| self.standby.rest(tick) || !self.engine.is_locked();
+                MutexGuard::unlocked(&mut engine, || (0..SKIPPED_TICKS).any(is_due));
             } else {
                 engine.background.dormant = true;
-                self.standby.wait(&mut engine);
+                MutexGuard::unlocked(&mut engine, || self.standby.rest(Duration::MAX));
                 engine.background.dormant = false;
             }
         }
