@@ -185,6 +185,64 @@ fn a_changed_byte_names_its_rule() {
     }
 }
 
+#[test]
+fn a_changed_frame_names_its_rule() {
+    // It gets the frames of rank 0 that hold data.
+    type Change = fn(&mut [&mut Vec<u8>]);
+    const BTH: usize = 12;
+    let cases: [(_, Change, _); 7] = [
+        ("fpga-udp.pcapng", |frames| frames[4][UDP_PAYLOAD + 22] = 2, "U1"),
+        ("fpga-tcp.pcap", |frames| frames[0][IP + 20 + 13] |= 1, "T4"),
+        (
+            "cpu-udp.pcap",
+            |frames| {
+                // Its link layer is not Ethernet, so the prefix is found from the IP addresses.
+                let addresses = frames[2].windows(4).position(|bytes| bytes == [192, 0, 2, 1]).unwrap();
+                frames[2][addresses + 16] = 0x11;
+            },
+            "D8",
+        ),
+        ("fpga-roce.pcap", |frames| frames.last_mut().unwrap()[UDP_PAYLOAD + BTH + 22] = 0, "Q1"),
+        ("fpga-roce.pcap", |frames| frames.last_mut().unwrap()[IP + 3] += 4, "Q9"),
+        (
+            "cpu-tcp.pcap",
+            |frames| {
+                let last = frames.last_mut().unwrap();
+                let context = last.len() - 504 - 32;
+                last[context..][..8].fill(0);
+            },
+            "X1",
+        ),
+        // The address list leaves the FPGA with upstream's default segment, which these messages exceed.
+        ("fpga-tcp.pcap", |_| {}, "E3"),
+    ];
+    let list = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&list, "192.0.2.1\n192.0.2.2\n").unwrap();
+    let cluster =
+        format!("--cluster {} --transport tcp --cpu-ranks 0 --start-port 5500", list.path().display());
+    for (name, change, rule) in cases {
+        let mut capture = Capture::load(name);
+        // The capture of CPU ranks over TCP is of IPv6, so there it is the frames of both ranks.
+        let (ours, both) = (capture.data_frames(), name == "cpu-tcp.pcap");
+        let frames = capture.frames.iter_mut().enumerate();
+        let chosen = frames.filter(|(at, frame)| if both { frame.len() > 600 } else { ours.contains(at) });
+        change(&mut chosen.map(|(_, frame)| frame).collect::<Vec<_>>());
+        let faults = capture.decode(if rule == "E3" { &cluster } else { "" }).faults();
+        assert!(faults.first().is_some_and(|first| first.starts_with(rule)), "{rule}: {faults:?}");
+    }
+}
+
+/// Z5.
+#[test]
+fn a_trace_with_a_packet_shorter_than_its_prefix_says_so() {
+    let files = trace::files(&path("traces")).unwrap();
+    let mut traces = files.iter().map(|file| Trace::load(file).unwrap());
+    let mut trace = traces.find(|trace| trace.name.starts_with("cyt_rdma-allreduce")).unwrap();
+    trace.ranks[0].packets[0].hex.0.truncate(3);
+    let faults = Decoded::bytes(&serde_json::to_vec(&trace).unwrap(), "").faults();
+    assert_eq!(faults[0], "Z5: a packet is shorter than its prefix");
+}
+
 /// In a trace every packet is as it was sent.
 #[test]
 fn a_packet_cut_wrongly_names_its_rule() {
