@@ -39,7 +39,7 @@ pub enum Channel {
 impl Channel {
     /// Whether `header` is of a message on this channel.
     #[inline]
-    pub(crate) fn carries(self, header: &Header) -> bool {
+    pub fn carries(self, header: &Header) -> bool {
         header.stamp.context.get() & 3 == self as u64
     }
 }

@@ -85,6 +85,11 @@ pub struct Stamp {
     pub reserved: [u8; 4],
 }
 
+impl Stamp {
+    /// Marks the `dtype` of a collective that computes in f16 because something is compressed.
+    pub const COMPRESSED: u8 = 0x80;
+}
+
 /// Why 64 bytes are not a header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

@@ -7,9 +7,6 @@ use crate::element::{DType, Function};
 use crate::failure::Cause;
 use crate::header::Stamp;
 
-/// Marks the `dtype` of a collective that computes in f16 because something is compressed.
-const COMPRESSED: u8 = 0x80;
-
 /// The stamp that both ends of each of the call's messages arrive at.
 #[inline]
 pub(crate) fn of(call: &Call, context: u64, serial: u32) -> Stamp {
@@ -24,7 +21,7 @@ pub(crate) fn of(call: &Call, context: u64, serial: u32) -> Stamp {
     if call.op == Op::Barrier {
         (stamp.count, stamp.wire) = (0.into(), 0);
     } else if call.op.is_collective() {
-        stamp.dtype = call.types.full() as u8 | if call.types.compressed() { COMPRESSED } else { 0 };
+        stamp.dtype = call.types.full() as u8 | if call.types.compressed() { Stamp::COMPRESSED } else { 0 };
         stamp.root = (if call.op.is_rooted() { call.root as u32 } else { 0 }).into();
         stamp.function = if call.op.reduces() { call.function as u8 } else { 0 };
     }
@@ -100,7 +97,7 @@ fn words(stamp: &Stamp) -> [String; FIELDS.len()] {
     fn name(known: Option<impl Display>, code: u8) -> String {
         known.map_or_else(|| format!("number {code}"), |known| known.to_string())
     }
-    let dtype = stamp.dtype & !COMPRESSED;
+    let dtype = stamp.dtype & !Stamp::COMPRESSED;
     [
         if stamp.op == Op::Send as u8 {
             "send or recv".into()

@@ -10,7 +10,7 @@ use accl_protocol::header::{Header, Kind, Stamp, TAG_ANY};
 use accl_protocol::settings::RankKind;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use super::guess::{self, COMPRESSED};
+use super::guess;
 
 /// One line of output.
 #[derive(Debug)]
@@ -135,7 +135,7 @@ impl Message<'_> {
             op,
             serial: stamp.serial.get(),
             count: stamp.count.get(),
-            dtype: DType::from_repr(stamp.dtype & !COMPRESSED).or(DType::from_repr(stamp.wire)),
+            dtype: DType::from_repr(stamp.dtype & !Stamp::COMPRESSED).or(DType::from_repr(stamp.wire)),
             wire_dtype: DType::from_repr(stamp.wire),
             root: op.is_rooted().then_some(stamp.root.get()),
             function: Function::from_repr(stamp.function).filter(|_| op.reduces()),

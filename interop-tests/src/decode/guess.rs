@@ -8,9 +8,6 @@ use accl_transports::wire::Greeting;
 
 use super::packet::Span;
 
-/// In a stamp's `dtype`: something is compressed (X1).
-pub const COMPRESSED: u8 = 0x80;
-
 /// The longest payload that a header without a stamp is believed to have.
 const MAX_PLAIN_PAYLOAD: usize = 16 << 20;
 
@@ -74,7 +71,7 @@ fn is_stamp(stamp: &Stamp) -> bool {
     let types = match Op::from_repr(stamp.op) {
         Some(Op::Barrier) => (stamp.dtype, stamp.wire, stamp.count.get()) == (0, 0, 0),
         Some(Op::Send) => stamp.dtype == 0 && is_type(stamp.wire),
-        Some(op) => op.is_collective() && is_type(stamp.dtype & !COMPRESSED) && is_type(stamp.wire),
+        Some(op) => op.is_collective() && is_type(stamp.dtype & !Stamp::COMPRESSED) && is_type(stamp.wire),
         None => false,
     };
     // A context is a hash, so small numbers in a payload do not pass for one.

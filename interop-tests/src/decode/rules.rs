@@ -101,7 +101,7 @@ impl Sequences {
     /// Takes the number of `header`, which came in `packet`. The capture may lack messages before `sure_from`.
     pub fn check(&mut self, link: &Link, header: &Header, packet: u64, sure_from: u64) -> Option<Breach> {
         let (seqn, context) = (header.seqn, header.stamp.context.get());
-        if header.kind != Kind::Eager || header.stream.is_some() || context & 3 == Channel::Matched as u64 {
+        if header.kind != Kind::Eager || header.stream.is_some() || Channel::Matched.carries(header) {
             return None;
         } else if self.0.len() == 4 * MAX_FLOWS {
             self.0.clear();

@@ -82,7 +82,7 @@ impl Shared {
             core.disagreement(index, false).or_else(|| {
                 let (context, made) = (core.group(index).context(), core.group(index).collectives());
                 let ours = |first: u32| made.wrapping_sub(first).cast_signed() > 0;
-                let mut failures = core.notices.failures(context).map(|(_, failed)| failed);
+                let mut failures = core.notices.failures(context);
                 Some(
                     failures
                         .find(|failed| failed.is_mismatch() && failed.collective.is_some_and(ours))?

@@ -52,8 +52,8 @@ impl Core {
         let comm = comm(&mut self.comms, index);
         let seats = comm.group.roster().seats().iter().enumerate().filter(|_| comm.is_unique);
         seats.into_iter().find_map(|(rank, seat)| {
-            let notices = self.notices.waiting.range((seat.node, 0)..=(seat.node, u64::MAX));
-            let mut stamps = self.endpoint.untaken(seat.node).chain(notices.map(|(_, (_, stamp, _))| *stamp));
+            let notices = self.notices.waits(seat.node).map(|(_, stamp, _)| *stamp);
+            let mut stamps = self.endpoint.untaken(seat.node).chain(notices);
             let cause = stamps.find_map(|stamp| comm.group.disagreement(&stamp, running))?;
             Some(Error::failed(Failure::new(rank, format!("comparing calls with rank {rank}"), cause)))
         })
@@ -68,7 +68,7 @@ impl Core {
         let group = &comm(&mut self.comms, index).group;
         let ended: Vec<_> =
             other_cpus(group.roster(), self.local).filter(|&node| self.endpoint.has_ended(node)).collect();
-        let any = self.notices.failures(group.context()).map(|(_, failed)| failed).next();
+        let any = self.notices.failures(group.context()).next();
         match ended.iter().find_map(|&node| self.notices.failure(group.context(), node)).or(any) {
             Some(failed) => failed.to_error(Some(error)),
             None if ended.len() > 1 => {

@@ -63,12 +63,17 @@ enum FailureKind {
 #[derive(Default)]
 pub(super) struct Notices {
     /// The latest by sender and context, with its stamp and when it was read.
-    pub waiting: BTreeMap<(Node, u64), (Waiting, Stamp, Instant)>,
+    waiting: BTreeMap<(Node, u64), (Waiting, Stamp, Instant)>,
     /// By communicator and sender.
     failed: BTreeMap<(u64, Node), Failed>,
 }
 
 impl Notices {
+    /// The waits that `node` has reported, each with its stamp and when it was read.
+    pub fn waits(&self, node: Node) -> impl Iterator<Item = &(Waiting, Stamp, Instant)> {
+        self.waiting.range((node, 0)..=(node, u64::MAX)).map(|(_, wait)| wait)
+    }
+
     /// The failure that keeps `node` from any more calls on a communicator.
     #[inline]
     pub fn failure(&self, context: u64, node: Node) -> Option<&Failed> {
@@ -76,8 +81,8 @@ impl Notices {
     }
 
     /// The failures that were reported on a communicator.
-    pub fn failures(&self, context: u64) -> impl Iterator<Item = (Node, &Failed)> {
-        self.failed.range((context, 0)..=(context, Node::MAX)).map(|(key, failed)| (key.1, failed))
+    pub fn failures(&self, context: u64) -> impl Iterator<Item = &Failed> {
+        self.failed.range((context, 0)..=(context, Node::MAX)).map(|(_, failed)| failed)
     }
 
     /// Whether any rank has reported a failure.

@@ -83,7 +83,7 @@ fn others(core: &Core, roster: &Roster, awaited: Vec<Node>) -> Vec<String> {
     let mut next = 0;
     while let Some(&node) = reached.get(next) {
         next += 1;
-        let notices = core.notices.waiting.range((node, 0)..=(node, u64::MAX)).map(|(_, notice)| notice);
+        let notices = core.notices.waits(node);
         let fresh = notices.filter(|(_, _, heard)| heard.elapsed() < 2 * core.notice_period());
         match fresh.max_by_key(|(_, stamp, _)| stamp.op) {
             Some((Waiting { call, ranks: awaits }, ..)) => {

@@ -45,7 +45,7 @@ impl Run {
         let mut stall = self.stall.take().unwrap_or(Stall { since: now, told: None, doomed: false });
         let waited = now - stall.since;
         let due = |told: Option<Duration>, core: &Core| match told {
-            None => FIRST_NOTICE.min(core.notice_period()),
+            None => core.first_notice(),
             Some(told) => told + core.notice_period(),
         };
         let (expired, tells) = (waited >= core.timeout, waited >= due(stall.told, core));
@@ -110,7 +110,7 @@ impl Run {
         let (context, serial) = (group.context(), group.collectives().wrapping_sub(1));
         let includes_this = |first: u32| collective && serial.wrapping_sub(first).cast_signed() >= 0;
         let direct = awaited.iter().find_map(|&node| core.notices.failure(context, node));
-        let mut all = core.notices.failures(context).map(|(_, failed)| failed);
+        let mut all = core.notices.failures(context);
         Some(
             direct
                 .or_else(|| all.find(|failed| failed.collective.is_some_and(includes_this)))?
@@ -120,7 +120,7 @@ impl Run {
 
     /// A communicator speaks for one collective and one other call at a time, however many are stuck.
     fn tell_waiting(&self, core: &mut Core, now: Instant) {
-        let (ranks, pause) = (self.stuck_on(core), FIRST_NOTICE.min(core.notice_period()));
+        let (ranks, pause) = (self.stuck_on(core), core.first_notice());
         core.recorder.note_wait(self.number, &ranks);
         let (collective, comm) = (self.is_running_collective(), comm(&mut core.comms, self.comm));
         let last = &mut comm.told[usize::from(collective)];
@@ -138,6 +138,11 @@ impl Run {
 }
 
 impl Core {
+    /// See [`FIRST_NOTICE`].
+    fn first_notice(&self) -> Duration {
+        FIRST_NOTICE.min(self.notice_period())
+    }
+
     /// How often a stuck call tells the others again.
     pub(super) fn notice_period(&self) -> Duration {
         SLOW.min(self.timeout / 4)

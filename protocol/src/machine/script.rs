@@ -1,6 +1,6 @@
 //! The rounds of a call, which are kept in case the same call comes again.
 //!
-//! Programs repeat their calls, and working out the steps is a quarter of what a small one costs.
+//! Programs repeat their calls, and working out the steps is about a tenth of what a small one costs.
 
 use crate::call::Call;
 use crate::group::Group;
