@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use accl_peer::cluster::values::{choice, duration, rate, size};
 use accl_peer::cluster::{
-    CLUSTER_VARIABLE, Cluster, ClusterBuilder, Family, Fault, Preset, RankClaim, Rounding, TransportKind,
+    CLUSTER_VARIABLE, Cluster, ClusterBuilder, Family, Fault, Preset, RankClaim, Rounding, TcpBuild,
+    TransportKind,
 };
 
 use crate::failure::Failure;
@@ -56,6 +57,9 @@ pub struct Settings {
     /// How long links to FPGAs stay open at the end
     #[arg(long, value_name = "TIME", value_parser = duration)]
     linger: Option<Duration>,
+    /// How long after a card's first sign of life the first message to it is held; 0s sends at once
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    settle: Option<Duration>,
     /// The most sent to one FPGA over UDP, such as 10Gb/s
     #[arg(long, value_name = "RATE", value_parser = rate)]
     pacing_rate: Option<u64>,
@@ -92,6 +96,9 @@ pub struct Settings {
     /// Faults that the firmware has been patched not to have, such as F1,F2
     #[arg(long, value_name = "FAULTS", value_delimiter = ',', value_parser = choice::<Fault>)]
     fixed_faults: Option<Vec<Fault>>,
+    /// Where the cards' TCP engine keeps received data: dram or bypass
+    #[arg(long, value_name = "BUILD", value_parser = choice::<TcpBuild>)]
+    tcp_build: Option<TcpBuild>,
 }
 
 impl Settings {
@@ -107,6 +114,7 @@ impl Settings {
             .schedule(self.schedule)
             .timeout(self.timeout)
             .linger(self.linger)
+            .settle(self.settle)
             .pacing_rate(self.pacing_rate)
             .preset(self.preset)
             .start_port(self.start_port)
@@ -119,5 +127,6 @@ impl Settings {
             .host_buffers(self.host_buffers.then_some(true))
             .f16_rounding(self.f16_rounding)
             .fixed_faults(self.fixed_faults.clone())
+            .tcp_build(self.tcp_build)
     }
 }

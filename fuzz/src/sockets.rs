@@ -34,6 +34,8 @@ pub fn tcp(input: &[u8]) {
         ],
         timeout: BRIEF,
         linger: Duration::ZERO,
+        settle: Duration::ZERO,
+        tcp_build: None,
         rx_buffer_count: 16,
         max_fpga_payload: 1024,
         pacing_rate: 1 << 30,

@@ -96,6 +96,7 @@ fn shared_settings(cluster: &Cluster) -> String {
     (cluster.timeout, cluster.linger, cluster.pacing_rate) = (Duration::from_secs(1), Duration::ZERO, 1);
     (cluster.transport, cluster.rdma) = (cluster.transport.on_the_wire(), Rdma::default());
     cluster.credentials = None;
+    cluster.settle = Duration::ZERO;
     cluster.to_toml()
 }
 

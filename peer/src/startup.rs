@@ -228,6 +228,8 @@ fn network(cluster: &Cluster, local: Node) -> Network {
             .collect(),
         timeout: cluster.timeout,
         linger: cluster.linger,
+        settle: cluster.settle,
+        tcp_build: firmware.tcp_build,
         rx_buffer_count: firmware.rx_buffer_count,
         max_fpga_payload: cluster.ranks[local].max_segment_size,
         pacing_rate: cluster.pacing_rate,

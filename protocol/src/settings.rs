@@ -31,6 +31,8 @@ pub struct Firmware {
     pub tuning: Tuning,
     /// Faults that this firmware has been patched not to have.
     pub fixed_faults: Vec<Fault>,
+    /// How the cards' TCP engine was built. Unless it is stated, a rank allows for either build.
+    pub tcp_build: Option<TcpBuild>,
 }
 
 impl Default for Firmware {
@@ -44,6 +46,7 @@ impl Default for Firmware {
             f16_rounding: Rounding::Nearest,
             tuning: Tuning::for_rendezvous_limit(32768),
             fixed_faults: Vec::new(),
+            tcp_build: None,
         }
     }
 }
@@ -84,6 +87,16 @@ pub enum Rounding {
     Nearest,
     /// Toward zero, as upstream's emulator does.
     Zero,
+}
+
+/// Where a card's TCP engine keeps what it has received: upstream's option `TCP_RX_BYPASS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum TcpBuild {
+    /// In a ring in DRAM, which is ACCL's default for EasyNet (N1 to N3, N8).
+    Dram,
+    /// In a queue on the chip, which is Coyote's default.
+    Bypass,
 }
 
 /// A set of schedules.

@@ -33,7 +33,7 @@ use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::links::Links;
-use accl_protocol::settings::RankKind;
+use accl_protocol::settings::{RankKind, TcpBuild};
 
 pub use swap::{SwapError, swap};
 pub use watch::{Bell, Watch};
@@ -94,6 +94,10 @@ pub struct Network {
     pub timeout: Duration,
     /// How long links to FPGAs stay open at the end.
     pub linger: Duration,
+    /// How long after a card's first sign of life the first message to it is held (N4).
+    pub settle: Duration,
+    /// How the cards' TCP engine was built, if that is known.
+    pub tcp_build: Option<TcpBuild>,
     /// How many eager messages an FPGA can hold.
     pub rx_buffer_count: usize,
     /// The largest eager payload that an FPGA sends this rank.

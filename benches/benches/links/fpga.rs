@@ -242,6 +242,8 @@ pub fn network([cpu, fpga]: [SocketAddr; 2]) -> Network {
         ],
         timeout: Duration::from_secs(10),
         linger: Duration::ZERO,
+        settle: Duration::ZERO,
+        tcp_build: None,
         rx_buffer_count: 64,
         max_fpga_payload: BATCH,
         pacing_rate: u64::MAX,

@@ -10,8 +10,8 @@ use super::address::Address;
 use super::preset::Defaults;
 use super::{
     Cluster, ClusterError, CredentialsFile, Dialect, EMULATOR_PORTS_PER_RANK, Family, Fault, Firmware,
-    MAX_FILE_BYTES, Preset, RankEntry, RankKind, Rdma, Rounding, TransportKind, Tuning, credentials, lists,
-    ports, toml_file, validate,
+    MAX_FILE_BYTES, Preset, RankEntry, RankKind, Rdma, Rounding, TcpBuild, TransportKind, Tuning,
+    credentials, lists, ports, toml_file, validate,
 };
 
 /// Declares the builder's settings, each with its field, its setter and its place in `or`.
@@ -68,6 +68,8 @@ settings! {
         timeout: Duration,
         /// Sets [`Cluster::linger`].
         linger: Duration,
+        /// Sets [`Cluster::settle`].
+        settle: Duration,
         /// Sets [`Cluster::schedule`].
         schedule: Family,
         /// Sets [`Cluster::pacing_rate`].
@@ -96,6 +98,8 @@ settings! {
         f16_rounding: Rounding,
         /// Sets [`Firmware::fixed_faults`].
         fixed_faults: Vec<Fault>,
+        /// Sets [`Firmware::tcp_build`].
+        tcp_build: TcpBuild,
         /// Sets [`Tuning::gather_flat_tree_max_fanin`].
         gather_flat_tree_max_fanin: usize,
         /// Sets [`Tuning::gather_flat_tree_max_bytes`].
@@ -210,6 +214,7 @@ impl ClusterBuilder {
             credentials: credentials.map(CredentialsFile::at),
             timeout: self.timeout.unwrap_or(Duration::from_secs(600)),
             linger: self.linger.unwrap_or(Duration::from_secs(1)),
+            settle: self.settle.unwrap_or(Duration::from_secs(2)),
             schedule: self.schedule.unwrap_or(Family::Tuned),
             pacing_rate: self.pacing_rate.unwrap_or(DEFAULT_PACING_RATE),
             firmware,
@@ -251,6 +256,7 @@ impl ClusterBuilder {
             f16_rounding: self.f16_rounding.unwrap_or(rounding),
             tuning: self.tuning(Tuning::for_rendezvous_limit(max_rendezvous_bytes)),
             fixed_faults,
+            tcp_build: self.tcp_build,
         }
     }
 

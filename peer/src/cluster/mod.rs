@@ -34,7 +34,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-pub use accl_protocol::settings::{Family, Fault, Firmware, RankKind, Rounding, Tuning};
+pub use accl_protocol::settings::{Family, Fault, Firmware, RankKind, Rounding, TcpBuild, Tuning};
 pub use accl_transports::rdma::{Dialect, Settings as Rdma};
 pub use builder::ClusterBuilder;
 pub use credentials::CredentialsFile;
@@ -68,6 +68,8 @@ pub struct Cluster {
     pub timeout: Duration,
     /// How long links to FPGAs stay open at the end.
     pub linger: Duration,
+    /// How long after a card's first sign of life the first message to it is held. With zero, no sign is awaited.
+    pub settle: Duration,
     /// The schedules of communicators that hold CPU ranks only.
     pub schedule: Family,
     /// The most bits a second sent to one FPGA over a link that has no flow control.

@@ -28,6 +28,7 @@ pub(super) fn read(text: &str) -> Result<(ClusterBuilder, Vec<Entry>), ClusterEr
             "credentials" => settings.credentials = Some(item.read(credentials::path)?),
             "timeout" => settings.timeout = Some(item.read(duration)?),
             "linger" => settings.linger = Some(item.read(duration)?),
+            "settle" => settings.settle = Some(item.read(duration)?),
             "schedule" => settings.schedule = Some(item.read(choice)?),
             "pacing_rate" => settings.pacing_rate = Some(item.read(rate)?),
             "firmware" => read_firmware(&item, &mut settings)?,
@@ -44,14 +45,25 @@ pub(super) struct Written<'a>(pub &'a Cluster);
 
 impl fmt::Display for Written<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Cluster { transport, credentials, timeout, linger, schedule, pacing_rate, firmware, rdma, ranks } =
-            self.0;
+        let Cluster {
+            transport,
+            credentials,
+            timeout,
+            linger,
+            settle,
+            schedule,
+            pacing_rate,
+            firmware,
+            rdma,
+            ranks,
+        } = self.0;
         writeln!(f, "transport = \"{transport}\"")?;
         if let Some(file) = credentials {
             writeln!(f, "credentials = {}", toml::Value::from(&*file.path().to_string_lossy()))?;
         }
         writeln!(f, "timeout = \"{}\"", format_duration(*timeout))?;
         writeln!(f, "linger = \"{}\"", format_duration(*linger))?;
+        writeln!(f, "settle = \"{}\"", format_duration(*settle))?;
         writeln!(f, "schedule = \"{schedule}\"")?;
         writeln!(f, "pacing_rate = \"{pacing_rate}b/s\"")?;
         writeln!(f, "\n[firmware]")?;
@@ -63,6 +75,9 @@ impl fmt::Display for Written<'_> {
         writeln!(f, "f16_rounding = \"{}\"", firmware.f16_rounding)?;
         let faults: Vec<_> = firmware.fixed_faults.iter().map(|fault| format!("\"{fault}\"")).collect();
         writeln!(f, "fixed_faults = [{}]", faults.join(", "))?;
+        if let Some(build) = firmware.tcp_build {
+            writeln!(f, "tcp_build = \"{build}\"")?;
+        }
         let tuning = &firmware.tuning;
         writeln!(f, "gather_flat_tree_max_fanin = {}", tuning.gather_flat_tree_max_fanin)?;
         writeln!(f, "gather_flat_tree_max_bytes = {}", tuning.gather_flat_tree_max_bytes)?;
@@ -101,6 +116,7 @@ const TOP: Section = Section {
         "credentials",
         "timeout",
         "linger",
+        "settle",
         "schedule",
         "pacing_rate",
         "firmware",
@@ -120,6 +136,7 @@ const FIRMWARE: Section = Section {
         "host_buffers",
         "f16_rounding",
         "fixed_faults",
+        "tcp_build",
         "gather_flat_tree_max_fanin",
         "gather_flat_tree_max_bytes",
         "bcast_flat_tree_max_ranks",
@@ -144,6 +161,7 @@ fn read_firmware(table: &Item, settings: &mut ClusterBuilder) -> Result<(), Clus
             "host_buffers" => settings.host_buffers = Some(item.read(switch)?),
             "f16_rounding" => settings.f16_rounding = Some(item.read(choice)?),
             "fixed_faults" => settings.fixed_faults = Some(item.choices("a list such as [\"F2\"]")?),
+            "tcp_build" => settings.tcp_build = Some(item.read(choice)?),
             "gather_flat_tree_max_fanin" => settings.gather_flat_tree_max_fanin = Some(item.read(count)?),
             "gather_flat_tree_max_bytes" => settings.gather_flat_tree_max_bytes = Some(item.read(size)?),
             "bcast_flat_tree_max_ranks" => settings.bcast_flat_tree_max_ranks = Some(item.read(count)?),

@@ -68,6 +68,7 @@ fn times_and_rate(cluster: &Cluster) -> Result<(), String> {
     require!(!cluster.timeout.is_zero(), "timeout must be above zero, since every wait has a deadline")?;
     require!(cluster.timeout <= LONGEST_WAIT, "timeout must be at most a year")?;
     require!(cluster.linger <= LONGEST_WAIT, "linger must be at most a year")?;
+    require!(cluster.settle <= LONGEST_WAIT, "settle must be at most a year")?;
     require!(
         cluster.pacing_rate >= 1_000_000,
         "pacing_rate is {} bits a second, and must be at least 1Mb/s",

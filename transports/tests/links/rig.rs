@@ -29,6 +29,8 @@ pub fn cluster(kinds: &[RankKind], shared_ip: bool) -> Network {
         members: kinds.iter().enumerate().map(member).collect(),
         timeout: PATIENCE,
         linger: Duration::ZERO,
+        settle: Duration::ZERO,
+        tcp_build: None,
         rx_buffer_count: 16,
         max_fpga_payload: 1 << 20,
         pacing_rate: 10_000_000_000,
