@@ -63,6 +63,9 @@ pub struct Settings {
     /// The most sent to one FPGA over UDP, such as 10Gb/s
     #[arg(long, value_name = "RATE", value_parser = rate)]
     pacing_rate: Option<u64>,
+    /// The network never reorders datagrams, so an FPGA's UDP messages may be of any length
+    #[arg(long)]
+    ordered_network: bool,
     /// Sizes and ports of an upstream program: test, test-coyote, coyote-eager or coyote-rendezvous
     #[arg(long, value_name = "NAME", value_parser = choice::<Preset>)]
     preset: Option<Preset>,
@@ -78,7 +81,7 @@ pub struct Settings {
     /// Bytes in each of those buffers, such as 1024 or 4M
     #[arg(long, value_name = "SIZE", value_parser = size)]
     rx_buffer_size: Option<usize>,
-    /// The FPGAs' eager limit
+    /// The FPGAs' eager limit. Cards have 32768, whatever their hosts pass to initialize()
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_eager_bytes: Option<usize>,
     /// The FPGAs' rendezvous limit
@@ -116,6 +119,7 @@ impl Settings {
             .linger(self.linger)
             .settle(self.settle)
             .pacing_rate(self.pacing_rate)
+            .ordered_network(self.ordered_network.then_some(true))
             .preset(self.preset)
             .start_port(self.start_port)
             .cpu_ranks(self.cpu_ranks.clone())

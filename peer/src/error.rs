@@ -109,7 +109,9 @@ impl Error {
     pub(crate) fn failed(failure: Failure) -> Self {
         let kind = match failure.cause {
             Cause::Link(LinkError::Malformed(_)) => ErrorKind::Protocol,
-            Cause::Link(_) | Cause::Sequence { .. } | Cause::Torn => ErrorKind::PeerLost,
+            Cause::Link(_) | Cause::Sequence { .. } | Cause::Unordered { .. } | Cause::Torn => {
+                ErrorKind::PeerLost
+            }
             Cause::Mismatch { .. }
             | Cause::EarlierMismatch { .. }
             | Cause::Tag { .. }

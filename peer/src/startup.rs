@@ -38,10 +38,11 @@ pub fn join(cluster: &Cluster, rank: Rank) -> Result<Communicator> {
 
 /// The first half of [`join`]: claims the rank's address, and sends nothing.
 ///
-/// An FPGA host gives up if its connection is refused, so a mixed job puts a barrier of its own
-/// between this and [`Listener::connect`].
+/// An FPGA host gives up if its connection is refused, so a mixed job calls this before the barriers
+/// of upstream's network set-up, and [`Listener::connect`] after them.
 pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
     cluster.check_rank(rank)?;
+    cluster::warn_of_eager_limit(cluster);
     let network = network(cluster, rank);
     let listening = match cluster.transport {
         TransportKind::Auto => accl_transports::auto::listen(&network),
@@ -70,8 +71,9 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
 /// use accl_peer::cluster::{Cluster, TransportKind};
 ///
 /// let listener = accl_peer::listen(&Cluster::local(1, TransportKind::Auto)?, 0)?;
-/// // A job with FPGAs puts its own barrier here.
+/// // A job with FPGAs joins the barriers of upstream's network set-up here.
 /// let world = listener.connect()?;
+/// // With a barrier here that the FPGA hosts pass after `initialize()`, `settle` can be zero.
 /// assert_eq!(world.size(), 1);
 /// # Ok::<(), accl_peer::Error>(())
 /// ```
@@ -99,6 +101,9 @@ impl Listener {
     }
 
     /// Reaches every other rank, and checks that the CPU ranks among them have the same cluster.
+    ///
+    /// A card loses what it is sent before its host's `initialize()`, so the first message to it waits
+    /// for [`Cluster::settle`]. A job that passes a barrier after both sets that to zero.
     ///
     /// If `ACCL_ENDPOINTS` is set and FPGAs are reached over RDMA, it first exchanges endpoints through
     /// the program that set it. See `docs/rdma.md`.
@@ -194,14 +199,19 @@ impl Cluster {
             crowded: sharing(node).crowded,
             core: sharing(node).core,
         });
+        Roster::new(seats.collect(), self.firmware.clone(), self.schedule, self.medium())
+    }
+
+    pub(crate) fn medium(&self) -> Medium {
         use TransportKind::*;
-        let medium = Medium {
+        Medium {
             rdma: matches!(self.transport, Roce | Verbs | EmulatorRdma),
             coyote: matches!(self.transport, Roce | Verbs)
                 && self.rdma.dialect == crate::cluster::Dialect::Coyote,
             shared_memory: matches!(self.transport, Auto | Shm),
-        };
-        Roster::new(seats.collect(), self.firmware.clone(), self.schedule, medium)
+            cards: self.has_cards(),
+            reorders: self.transport == Udp && !self.ordered_network,
+        }
     }
 
     fn check_rank(&self, rank: Rank) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Why a call failed while it ran.
 
 use crate::Rank;
+use crate::faults::DATAGRAM_ORDER_ADVICE;
 use crate::header::TAG_ANY;
 use crate::links::LinkError;
 
@@ -82,6 +83,15 @@ pub enum Cause {
         expected: usize,
         /// Bytes in the message.
         arrived: usize,
+    },
+    /// An FPGA's message is too long for a network that may reorder datagrams (U4).
+    #[error(
+        "it sent a message of {len} bytes, whose datagrams could have changed places unnoticed; \
+         {DATAGRAM_ORDER_ADVICE}"
+    )]
+    Unordered {
+        /// Bytes in the message.
+        len: usize,
     },
     /// A write or its end does not fit what was offered (R3, R4).
     #[error("it wrote {len} bytes at {address:#x}, which is not what this rank offered it")]

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Rank;
 use crate::call::ANY_SOURCE;
+use crate::eager_limit::LargestEager;
 use crate::element::{DType, Element};
 use crate::endpoint::{ANY_NODE, Endpoint, Pattern, Want};
 use crate::failure::Cause;
@@ -13,7 +14,7 @@ use crate::links::Links;
 use crate::roster::Roster;
 use crate::settings::Firmware;
 use crate::stamp::History;
-pub use crate::stamp::communicator;
+pub use crate::stamp::{Collective, communicator};
 
 /// The next eager sequence numbers between this rank and one other (H5).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,6 +81,7 @@ pub struct Group {
     /// Collectives started so far.
     pub(crate) serial: u32,
     pub(crate) history: History,
+    pub(crate) largest_eager: LargestEager,
     /// By rank, then by channel. On the last they count sends, and not messages.
     pub(crate) sequences: Vec<[Sequence; 3]>,
     /// By rank: an FPGA that has the same number in another communicator of ours (M4).
@@ -102,6 +104,7 @@ impl Group {
             edition: next_edition(),
             serial: 0,
             history: History::default(),
+            largest_eager: LargestEager::default(),
             sequences: vec![Default::default(); size],
             aliased: vec![false; size],
         }
@@ -136,15 +139,17 @@ impl Group {
         self.serial
     }
 
-    /// The stamp of the last collective that started.
-    pub fn last_collective(&self) -> Option<Stamp> {
+    /// The last collective that started.
+    pub fn last_collective(&self) -> Option<Collective> {
         self.history.get(self.serial.wrapping_sub(1)).copied()
     }
 
     /// How another rank's stamp differs from the collective that this rank made in its place, if
-    /// that was one of its last few. `running` says whether the very last is still under way.
-    pub fn disagreement(&self, theirs: &Stamp, running: bool) -> Option<Cause> {
-        self.history.disagreement(theirs, running.then_some(self.serial.wrapping_sub(1)))
+    /// that was one of its last few. `running` says whether the very last is still under way,
+    /// and `rendezvous` is the other rank's protocol, if that is known.
+    pub fn disagreement(&self, theirs: &Stamp, rendezvous: Option<bool>, running: bool) -> Option<Cause> {
+        let under_way = running.then_some(self.serial.wrapping_sub(1));
+        self.history.disagreement(&self.roster, theirs, rendezvous, under_way)
     }
 
     /// The sequence numbers shared with `rank`.

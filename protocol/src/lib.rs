@@ -8,6 +8,7 @@
 
 pub mod arithmetic;
 pub mod call;
+pub mod eager_limit;
 pub mod element;
 pub mod endpoint;
 pub mod failure;

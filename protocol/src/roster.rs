@@ -9,6 +9,9 @@ use crate::{Node, Rank};
 /// The largest payload of one message in the `tuned` family.
 pub(crate) const TUNED_SEGMENT: usize = 1 << 30;
 
+/// An FPGA cuts a message into datagrams of this many bytes (D3).
+const DATAGRAM: usize = 4096;
+
 /// More than any block that fits an address space, and few enough to multiply by the ranks.
 const MAX_BYTES: usize = 1 << 47;
 
@@ -38,6 +41,20 @@ pub struct Medium {
     pub coyote: bool,
     /// Ranks on one host talk through shared memory.
     pub shared_memory: bool,
+    /// The FPGAs are cards, whose drivers differ from the emulator's (V1).
+    pub cards: bool,
+    /// An FPGA's messages come as datagrams that may change places (U4).
+    pub reorders: bool,
+}
+
+impl Medium {
+    /// The longest payload that is safe to take from an FPGA (U4).
+    ///
+    /// Only a message's first datagram has a header. With one word more than this, the second and
+    /// third are both full, and nothing shows their order.
+    pub fn max_fpga_payload(self) -> usize {
+        if self.reorders { 3 * DATAGRAM - 2 * WORD } else { usize::MAX }
+    }
 }
 
 /// A communicator's ranks and settings. It is the same on each of them.

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The eager limit of a card, whatever its host passes to `initialize()` (V2).
+pub const CARD_EAGER_LIMIT: usize = 32768;
+
 /// What stands behind a rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -19,7 +22,7 @@ pub struct Firmware {
     pub rx_buffer_count: usize,
     /// Bytes in each of those buffers, and so in one piece of an eager call (E2).
     pub rx_buffer_size: usize,
-    /// Calls of more bytes than this use rendezvous (E1).
+    /// Calls of more bytes than this use rendezvous (E1). A card has [`CARD_EAGER_LIMIT`].
     pub max_eager_bytes: usize,
     /// Bytes in each of an FPGA's three spare buffers.
     pub max_rendezvous_bytes: usize,
@@ -166,4 +169,6 @@ pub enum Fault {
     U2,
     /// A call, type or function that the firmware does not have.
     U3,
+    /// A message from an FPGA is so long that its datagrams could change places unnoticed.
+    U4,
 }

@@ -6,6 +6,8 @@ use crate::call::{Call, Op};
 use crate::element::{DType, Function};
 use crate::failure::Cause;
 use crate::header::Stamp;
+use crate::roster::Roster;
+use crate::schedule::allreduce_piece;
 
 /// The stamp that both ends of each of the call's messages arrive at.
 #[inline]
@@ -31,51 +33,104 @@ pub(crate) fn of(call: &Call, context: u64, serial: u32) -> Stamp {
     stamp
 }
 
-/// The stamps of a communicator's latest collectives, each in the place that its serial gives.
+/// A communicator's latest collectives, each in the place that its serial gives.
 #[derive(Debug, Default)]
-pub(crate) struct History([Stamp; 8]);
+pub(crate) struct History([Collective; 8]);
+
+/// A collective that this rank has started.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Collective {
+    /// Its stamp.
+    pub stamp: Stamp,
+    /// Whether it is a rendezvous, which its stamp does not show (E1).
+    pub rendezvous: bool,
+}
 
 impl History {
     #[inline]
-    pub fn push(&mut self, stamp: Stamp) {
-        self.0[stamp.serial.get() as usize % self.0.len()] = stamp;
+    pub fn push(&mut self, collective: Collective) {
+        self.0[collective.stamp.serial.get() as usize % self.0.len()] = collective;
     }
 
-    /// The stamp of the collective `serial`, if it is kept.
-    pub fn get(&self, serial: u32) -> Option<&Stamp> {
-        let stamp = &self.0[serial as usize % self.0.len()];
-        (stamp.serial == serial && stamp.context != 0).then_some(stamp)
+    /// The collective `serial`, if it is kept.
+    pub fn get(&self, serial: u32) -> Option<&Collective> {
+        let collective = &self.0[serial as usize % self.0.len()];
+        (collective.stamp.serial == serial && collective.stamp.context != 0).then_some(collective)
     }
 
-    /// How `theirs` differs from the collective that this rank made in its place, if it is known to.
-    pub fn disagreement(&self, theirs: &Stamp, under_way: Option<u32>) -> Option<Cause> {
-        let (ours, op) = (self.get(theirs.serial.get())?, Op::from_repr(theirs.op)?);
+    /// How another rank's collective differs from the one that this rank made in its place, if it is
+    /// known to. `rendezvous` is that rank's protocol, if that is known.
+    pub fn disagreement(
+        &self,
+        roster: &Roster,
+        theirs: &Stamp,
+        rendezvous: Option<bool>,
+        under_way: Option<u32>,
+    ) -> Option<Cause> {
+        let (own, op) = (self.get(theirs.serial.get())?, Op::from_repr(theirs.op)?);
+        let ours = &own.stamp;
         if !op.is_collective() || communicator(ours.context.get()) != communicator(theirs.context.get()) {
             return None;
         }
         // Uneven blocks differ in count, and a rank with none may have named any type.
-        let theirs =
-            if op.is_varied() { Stamp { op: theirs.op, root: theirs.root, ..*ours } } else { *theirs };
-        if *ours == (Stamp { context: ours.context, ..theirs }) {
+        let theirs = match op.is_varied() {
+            true => Stamp { op: theirs.op, root: theirs.root, ..*ours },
+            false => without_buffer_types(roster, ours, theirs),
+        };
+        let (what, [here, there]) = if *ours != (Stamp { context: ours.context, ..theirs }) {
+            difference(ours, &theirs)?
+        } else if rendezvous? != own.rendezvous {
+            (PROTOCOL, [own.rendezvous, !own.rendezvous].map(|rendezvous| protocol(rendezvous).into()))
+        } else {
             return None;
-        }
-        let (what, [here, there]) = difference(ours, &theirs)?;
+        };
         Some(match under_way == Some(ours.serial.get()) {
             true => Cause::Mismatch { what, ours: here, theirs: there },
             false => Cause::EarlierMismatch { op: words(ours)[0].clone(), what, ours: here, theirs: there },
         })
     }
 
-    /// Explains a message whose stamp is not the one that its receive expects.
+    /// Judges a message whose stamp is not the one that its receive expects.
     #[cold]
-    pub fn mismatch(&self, ours: &Stamp, theirs: &Stamp) -> Cause {
-        let earlier = (ours.serial != theirs.serial).then(|| self.disagreement(theirs, None)).flatten();
-        earlier.unwrap_or_else(|| {
-            let whole = || ("stamp", [ours, theirs].map(|stamp| format!("{stamp:?}")));
-            let (what, [ours, theirs]) = difference(ours, theirs).unwrap_or_else(whole);
-            Cause::Mismatch { what, ours, theirs }
-        })
+    pub fn compare(&self, roster: &Roster, ours: &Stamp, theirs: &Stamp) -> Result<(), Cause> {
+        if ours.serial != theirs.serial
+            && let Some(earlier) = self.disagreement(roster, theirs, None, None)
+        {
+            return Err(earlier);
+        }
+        let theirs = without_buffer_types(roster, ours, theirs);
+        if *ours == theirs {
+            return Ok(());
+        }
+        let whole = || ("stamp", [ours, &theirs].map(|stamp| format!("{stamp:?}")));
+        let (what, [ours, theirs]) = difference(ours, &theirs).unwrap_or_else(whole);
+        Err(Cause::Mismatch { what, ours, theirs })
     }
+}
+
+/// `theirs` with the buffers' type of `ours`, wherever the two may differ in that.
+///
+/// Beside an FPGA each rank chooses its buffers' types, as FPGAs do, and only the wire's must agree
+/// (A2). But an allreduce of several pieces puts its blocks where the uncompressed type says (C9).
+fn without_buffer_types(roster: &Roster, ours: &Stamp, theirs: &Stamp) -> Stamp {
+    let count = ours.count.get() as usize;
+    let piece = |stamp: &Stamp| {
+        let full = DType::from_repr(stamp.dtype & !Stamp::COMPRESSED)?;
+        Some(allreduce_piece(roster, &Call::new(Op::Allreduce, count, full)).min(count))
+    };
+    let same_blocks = ours.op != Op::Allreduce as u8 || piece(ours) == piece(theirs);
+    if roster.has_fpga() && ours.wire == theirs.wire && same_blocks {
+        Stamp { dtype: ours.dtype, ..*theirs }
+    } else {
+        *theirs
+    }
+}
+
+const PROTOCOL: &str = "protocol, which max_eager_bytes, compression and streams decide";
+
+/// A protocol's name.
+pub(crate) fn protocol(rendezvous: bool) -> &'static str {
+    if rendezvous { "rendezvous" } else { "eager" }
 }
 
 /// A stamp's context without its channel.

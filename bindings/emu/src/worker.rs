@@ -49,9 +49,11 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(device: &'a Device) -> Self {
-        let firmware = device.config.cluster.firmware.clone();
+        let cluster = &device.config.cluster;
+        let max_eager_bytes =
+            if cluster.has_cards() { cluster.firmware.max_eager_bytes } else { FIRST_LIMIT };
         let firmware =
-            Firmware { max_eager_bytes: FIRST_LIMIT, max_rendezvous_bytes: FIRST_LIMIT, ..firmware };
+            Firmware { max_eager_bytes, max_rendezvous_bytes: FIRST_LIMIT, ..cluster.firmware.clone() };
         Self { device, firmware, alone: None, comms: HashMap::new() }
     }
 
@@ -68,7 +70,7 @@ impl<'a> Worker<'a> {
     /// Z8. The firmware keeps its limits over a reset.
     fn configure(&mut self, state: &mut State, setting: Setting, value: usize) -> Result<(), Error> {
         let Firmware { rx_buffer_size, max_eager_bytes, .. } = state.exchange.firmware(&self.firmware);
-        let rank = self.device.config.rank;
+        let (rank, cards) = (self.device.config.rank, self.device.config.cluster.has_cards());
         let rejected = |reason| Err(Error::Refused(format!("rank {rank}: the firmware rejects {reason}")));
         match setting {
             Setting::Reset => {
@@ -78,12 +80,14 @@ impl<'a> Worker<'a> {
                     state.streams.clear_input();
                 }
             }
+            // The same program does not change the limit of the cards that this rank must agree with (V2).
+            Setting::MaxEager if cards => {}
             Setting::MaxEager if value < rx_buffer_size => {
                 return rejected(format!(
                     "an eager limit of {value} bytes, below the receive buffers' {rx_buffer_size}"
                 ));
             }
-            Setting::MaxRendezvous if value <= max_eager_bytes => {
+            Setting::MaxRendezvous if value <= max_eager_bytes && !cards => {
                 return rejected(format!(
                     "a rendezvous limit of {value} bytes, which is not above the eager limit, {max_eager_bytes}"
                 ));

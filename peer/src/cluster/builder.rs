@@ -6,6 +6,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use accl_protocol::settings::CARD_EAGER_LIMIT;
+
 use super::address::Address;
 use super::preset::Defaults;
 use super::{
@@ -74,6 +76,8 @@ settings! {
         schedule: Family,
         /// Sets [`Cluster::pacing_rate`].
         pacing_rate: u64,
+        /// Sets [`Cluster::ordered_network`].
+        ordered_network: bool,
         /// Takes sizes and ports from one of upstream's programs.
         preset: Preset,
         /// Sets the port of rank 0, from which the others count up.
@@ -209,7 +213,7 @@ impl ClusterBuilder {
         // Absolute, so that the program may change its directory before it joins.
         let credentials = self.credentials.clone().filter(|_| transport == TransportKind::Quic);
         let credentials = credentials.map(|path| std::path::absolute(&path).unwrap_or(path));
-        let cluster = Cluster {
+        let mut cluster = Cluster {
             transport,
             credentials: credentials.map(CredentialsFile::at),
             timeout: self.timeout.unwrap_or(Duration::from_secs(600)),
@@ -217,10 +221,15 @@ impl ClusterBuilder {
             settle: self.settle.unwrap_or(Duration::from_secs(2)),
             schedule: self.schedule.unwrap_or(Family::Tuned),
             pacing_rate: self.pacing_rate.unwrap_or(DEFAULT_PACING_RATE),
+            ordered_network: self.ordered_network.unwrap_or(false),
             firmware,
             rdma: self.rdma(Rdma::default()),
             ranks,
         };
+        if cluster.has_cards() {
+            // What a preset's program passes to `initialize()` does not reach a card (V2).
+            cluster.firmware.max_eager_bytes = self.max_eager_bytes.unwrap_or(CARD_EAGER_LIMIT);
+        }
         cluster.validate().map_err(locate)?;
         validate::warn_of_high_ports(&cluster);
         Ok(cluster)

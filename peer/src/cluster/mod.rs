@@ -41,7 +41,7 @@ pub use credentials::CredentialsFile;
 pub use error::ClusterError;
 pub use preset::Preset;
 pub use rank::{RankClaim, rank_from_env};
-pub(crate) use validate::check_sizes;
+pub(crate) use validate::{check_sizes, warn_of_eager_limit};
 
 /// The environment variable that names the cluster file.
 pub const CLUSTER_VARIABLE: &str = "ACCL_CLUSTER";
@@ -74,6 +74,8 @@ pub struct Cluster {
     pub schedule: Family,
     /// The most bits a second sent to one FPGA over a link that has no flow control.
     pub pacing_rate: u64,
+    /// Whether the network never reorders datagrams, which long UDP messages from an FPGA need (U4).
+    pub ordered_network: bool,
     /// What the FPGA hosts passed to `initialize()`.
     pub firmware: Firmware,
     /// The settings of the transports `roce` and `verbs`.
@@ -127,6 +129,11 @@ impl Cluster {
     /// Whether any rank is an FPGA.
     pub fn has_fpga(&self) -> bool {
         self.ranks.iter().any(|entry| entry.kind == RankKind::Fpga)
+    }
+
+    /// Whether any rank is an FPGA that is reached as a card is, and not as upstream's emulator.
+    pub fn has_cards(&self) -> bool {
+        self.has_fpga() && !self.transport.is_emulator()
     }
 }
 

@@ -60,8 +60,10 @@ fn every_key_is_read_and_written() {
     let text = r#"transport = "emulator-rdma"
 timeout = "1m 500ms"
 linger = "0s"
+settle = "500ms"
 schedule = "firmware"
 pacing_rate = "2500000000b/s"
+ordered_network = true
 
 [firmware]
 rx_buffer_count = 5
@@ -71,6 +73,7 @@ max_rendezvous_bytes = 8192
 host_buffers = true
 f16_rounding = "nearest"
 fixed_faults = ["F2", "F10"]
+tcp_build = "bypass"
 gather_flat_tree_max_fanin = 6
 gather_flat_tree_max_bytes = 7
 bcast_flat_tree_max_ranks = 8
@@ -187,19 +190,45 @@ fn bad_lists_are_refused() {
 #[test]
 fn presets_match_upstreams_programs() {
     const M: usize = 1 << 20;
-    for (preset, transport, sizes, expected_ports) in [
+    for (preset, transport, mut sizes, expected_ports) in [
         (Preset::Test, TransportKind::Udp, [16, 3072, 3072, 49152, 1024], [5500, 5501, 5502]),
         (Preset::TestCoyote, TransportKind::Roce, [16, 1024, 3072, 32768, 1024], [5500, 5501, 5502]),
         (Preset::CoyoteEager, TransportKind::Tcp, [5, 4 * M, 4 * M, 8 * M, 4 * M], [5005, 5006, 5007]),
         (Preset::CoyoteRendezvous, TransportKind::Roce, [3, 64, 64, 4 * M, 4 * M], [5005; 3]),
     ] {
-        let cluster = ClusterBuilder::new().transport(transport).preset(preset).parse(LIST).unwrap();
+        let builder = ClusterBuilder::new().transport(transport).preset(preset);
+        let cpus = builder.clone().cpu_ranks(vec![0, 1, 2]).parse(LIST).unwrap();
+        assert_eq!(cpus.firmware.max_eager_bytes, sizes[2]);
+        // V2.
+        sizes[2] = 32768;
+        let cluster = builder.parse(LIST).unwrap();
+        assert_eq!(Cluster::parse(&cluster.to_toml()).unwrap(), cluster);
         let Firmware { rx_buffer_count, rx_buffer_size, max_eager_bytes, max_rendezvous_bytes, .. } =
             cluster.firmware;
         let segment = cluster.ranks[0].max_segment_size;
         assert_eq!([rx_buffer_count, rx_buffer_size, max_eager_bytes, max_rendezvous_bytes, segment], sizes);
         assert_eq!(ports(&cluster), expected_ports);
     }
+}
+
+/// V2.
+#[test]
+fn the_eager_limit_is_a_cards_only_beside_cards() {
+    let limit = |transport: &str, firmware: &str, kind: &str| {
+        let settings = format!("transport = '{transport}'\n[firmware]\n{firmware}");
+        let cluster = Cluster::parse(&file(&settings, &[&format!("{kind} 127.0.0.1:5500")])).unwrap();
+        assert_eq!(Cluster::parse(&cluster.to_toml()).unwrap(), cluster);
+        cluster.firmware.max_eager_bytes
+    };
+    for transport in ["tcp", "udp", "roce", "verbs"] {
+        for sizes in ["", "rx_buffer_size = '4M'", "max_rendezvous_bytes = '16K'"] {
+            assert_eq!(limit(transport, sizes, "fpga"), 32768);
+        }
+        assert_eq!(limit(transport, "max_eager_bytes = 1024", "fpga"), 1024);
+        assert_eq!(limit(transport, "", "cpu"), 1024);
+    }
+    assert_eq!(limit("emulator-tcp", "", "fpga"), 1024);
+    assert_eq!(limit("emulator-rdma", "preset = 'test'", "fpga"), 3072);
 }
 
 #[test]

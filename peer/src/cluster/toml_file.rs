@@ -31,6 +31,7 @@ pub(super) fn read(text: &str) -> Result<(ClusterBuilder, Vec<Entry>), ClusterEr
             "settle" => settings.settle = Some(item.read(duration)?),
             "schedule" => settings.schedule = Some(item.read(choice)?),
             "pacing_rate" => settings.pacing_rate = Some(item.read(rate)?),
+            "ordered_network" => settings.ordered_network = Some(item.read(switch)?),
             "firmware" => read_firmware(&item, &mut settings)?,
             "rdma" => read_rdma(&item, &mut settings)?,
             "rank" => entries = read_ranks(&item)?,
@@ -53,6 +54,7 @@ impl fmt::Display for Written<'_> {
             settle,
             schedule,
             pacing_rate,
+            ordered_network,
             firmware,
             rdma,
             ranks,
@@ -66,6 +68,9 @@ impl fmt::Display for Written<'_> {
         writeln!(f, "settle = \"{}\"", format_duration(*settle))?;
         writeln!(f, "schedule = \"{schedule}\"")?;
         writeln!(f, "pacing_rate = \"{pacing_rate}b/s\"")?;
+        if *ordered_network {
+            writeln!(f, "ordered_network = true")?;
+        }
         writeln!(f, "\n[firmware]")?;
         writeln!(f, "rx_buffer_count = {}", firmware.rx_buffer_count)?;
         writeln!(f, "rx_buffer_size = {}", firmware.rx_buffer_size)?;
@@ -119,6 +124,7 @@ const TOP: Section = Section {
         "settle",
         "schedule",
         "pacing_rate",
+        "ordered_network",
         "firmware",
         "rdma",
         "rank",

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use accl_protocol::settings::CARD_EAGER_LIMIT;
+
 use super::{
     Cluster, ClusterError, EMULATOR_PORTS_PER_RANK, Firmware, MAX_RANKS, RankEntry, RankKind, Rdma,
     TransportKind,
@@ -11,7 +13,7 @@ use super::{
 
 pub(super) fn cluster(cluster: &Cluster) -> Result<(), ClusterError> {
     rank_count(cluster.ranks.len())?;
-    times_and_rate(cluster).and_then(|()| firmware(&cluster.firmware)).map_err(ClusterError::new)?;
+    times_and_rate(cluster).and_then(|()| firmware(cluster)).map_err(ClusterError::new)?;
     rdma(&cluster.rdma).map_err(ClusterError::new)?;
     let has_fpga = cluster.has_fpga();
     let remote = cluster.ranks.iter().position(|entry| !entry.address.ip().is_loopback());
@@ -43,6 +45,17 @@ pub(super) fn warn_of_high_ports(cluster: &Cluster) {
     {
         tracing::warn!(
             "rank {rank} has a port of {FPGA_TCP_PORTS} or more, on which upstream's EasyNet set-up fails"
+        );
+    }
+}
+
+/// A stated limit is obeyed. If the cards have another, a rank that only sends to them never learns it.
+pub(crate) fn warn_of_eager_limit(cluster: &Cluster) {
+    let limit = cluster.firmware.max_eager_bytes;
+    if cluster.has_cards() && limit != CARD_EAGER_LIMIT {
+        tracing::warn!(
+            "max_eager_bytes is {limit}, but a card's limit is {CARD_EAGER_LIMIT} whatever its host passes to \
+             initialize(); leave it out unless the hosts set the limit in another way"
         );
     }
 }
@@ -91,9 +104,13 @@ pub(crate) fn check_sizes(firmware: &Firmware, max_segment_sizes: &[usize]) -> R
     max_segment_sizes.iter().try_for_each(|&bytes| holds_an_element("max_segment_size", bytes))
 }
 
-fn firmware(firmware: &Firmware) -> Result<(), String> {
-    check_sizes(firmware, &[])?;
-    let &Firmware { rx_buffer_size, max_eager_bytes, max_rendezvous_bytes, .. } = firmware;
+fn firmware(cluster: &Cluster) -> Result<(), String> {
+    check_sizes(&cluster.firmware, &[])?;
+    if cluster.has_cards() {
+        // A card's eager limit does not depend on its buffers, whichever are the larger (V2).
+        return Ok(());
+    }
+    let Firmware { rx_buffer_size, max_eager_bytes, max_rendezvous_bytes, .. } = cluster.firmware;
     const ADVICE: &str = "the firmware rejects that, so set both to what the FPGA hosts pass to initialize()";
     require!(
         max_eager_bytes >= rx_buffer_size,

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::call::Op;
-use accl_protocol::group::Group;
+use accl_protocol::eager_limit::Disagreement;
+use accl_protocol::group::{Collective, Group};
 use accl_protocol::header::Stamp;
 use accl_protocol::machine::Progress;
 use parking_lot::MutexGuard;
 
 use super::notices::{CLOSING, Notice, other_cpus};
-use super::{Core, Engine, Patience, Shared, Waiter, requests};
-use crate::{Error, Result};
+use super::{Core, Engine, Patience, Shared, Waiter, comm, requests};
+use crate::{Error, ErrorKind, Result};
 
 /// How long a rank that closes after a failure waits for others to take what it has sent.
 pub(crate) const HASTY: Duration = Duration::from_millis(500);
@@ -79,7 +80,7 @@ impl Shared {
         self.wait(engine, Patience::Within(PARTING), &mut Parting { awaited, any_message: true });
         let core = &mut engine.core;
         let mismatch = healthy(core).into_iter().find_map(|index| {
-            core.disagreement(index, false).or_else(|| {
+            core.disagreement(index, false).or_else(|| unanswered_offer(core, index)).or_else(|| {
                 let (context, made) = (core.group(index).context(), core.group(index).collectives());
                 let ours = |first: u32| made.wrapping_sub(first).cast_signed() > 0;
                 let mut failures = core.notices.failures(context);
@@ -94,9 +95,19 @@ impl Shared {
     }
 }
 
+/// An eager send ends though its receiver awaits a rendezvous, which only the offer shows.
+fn unanswered_offer(core: &mut Core, index: usize) -> Option<Error> {
+    if !core.group(index).roster().has_fpga() {
+        return None;
+    }
+    core.dig(0);
+    let disagreement = Disagreement::unanswered_offer(&comm(&mut core.comms, index).group, &core.endpoint)?;
+    Some(Error::new(ErrorKind::Mismatch, disagreement))
+}
+
 /// The CPU ranks that the communicator's last collective sent to, if it received nothing.
 fn unconfirmed(group: &Group) -> Vec<Node> {
-    let Some(stamp) = group.last_collective() else { return Vec::new() };
+    let Some(Collective { stamp, .. }) = group.last_collective() else { return Vec::new() };
     let (roster, root) = (group.roster(), stamp.root.get() as usize);
     let others = other_cpus(roster, roster.seats()[group.rank()].node);
     match Op::from_repr(stamp.op).map(Op::even) {

@@ -1,7 +1,8 @@
 //! The first failure on a communicator: finding its cause, and passing that on.
 
+use accl_protocol::eager_limit::Disagreement;
 use accl_protocol::failure::{Cause, Failure};
-use accl_protocol::header::Stamp;
+use accl_protocol::header::{Kind, Stamp};
 use accl_protocol::links::LinkError;
 
 use super::notices::{Failed, Notice, other_cpus};
@@ -25,6 +26,11 @@ impl Run {
             }
         }
         let group = &comm(&mut core.comms, self.comm).group;
+        if error.kind() == ErrorKind::Mismatch
+            && let Some(disagreement) = Disagreement::unanswered_offer(group, &core.endpoint)
+        {
+            error = error.and(disagreement);
+        }
         error = error.within(report::call(group, &self.plan.call));
         core.failures += 1;
         self.posting.take().into_iter().for_each(|posting| core.endpoint.end_receive(posting));
@@ -52,9 +58,13 @@ impl Core {
         let comm = comm(&mut self.comms, index);
         let seats = comm.group.roster().seats().iter().enumerate().filter(|_| comm.is_unique);
         seats.into_iter().find_map(|(rank, seat)| {
-            let notices = self.notices.waits(seat.node).map(|(_, stamp, _)| *stamp);
-            let mut stamps = self.endpoint.untaken(seat.node).chain(notices);
-            let cause = stamps.find_map(|stamp| comm.group.disagreement(&stamp, running))?;
+            let notices =
+                self.notices.waits(seat.node).map(|(waiting, stamp, _)| (stamp, waiting.rendezvous));
+            let messages = self.endpoint.untaken(seat.node).filter(|header| header.kind != Kind::Notice);
+            let mut calls =
+                messages.map(|header| (&header.stamp, Some(header.kind != Kind::Eager))).chain(notices);
+            let cause =
+                calls.find_map(|(stamp, rendezvous)| comm.group.disagreement(stamp, rendezvous, running))?;
             Some(Error::failed(Failure::new(rank, format!("comparing calls with rank {rank}"), cause)))
         })
     }

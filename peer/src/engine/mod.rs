@@ -123,6 +123,7 @@ impl Shared {
         let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
         let arena = transport.arena().map_or_else(Arena::new, Ok)?;
         let mut endpoint = Endpoint::new(local, cluster.ranks.iter().map(|rank| rank.kind));
+        endpoint.limit_fpga_payload(cluster.medium().max_fpga_payload());
         let core = Core {
             transport,
             recorder: Recorder::new(&cluster, local, *job, &mut endpoint.journal)?,

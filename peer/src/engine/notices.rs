@@ -39,6 +39,8 @@ pub(super) struct Waiting {
     pub call: String,
     /// The world ranks that it is stuck on.
     pub ranks: Vec<Node>,
+    /// Whether it is a rendezvous, if it is a collective.
+    pub rendezvous: Option<bool>,
 }
 
 /// The sender will make no more calls on the communicator.
@@ -156,14 +158,12 @@ impl Core {
         let Notices { waiting, failed } = &mut self.notices;
         let context = stamp.context.get();
         let (context, failure) = match serde_json::from_slice(&text) {
-            Ok(Notice::Waiting(Waiting { call, ranks })) => {
+            Ok(Notice::Waiting(wait)) => {
                 if waiting.len() == MAX_KEPT {
                     waiting.clear();
                 }
-                waiting.insert(
-                    (node, context),
-                    (Waiting { call: printable(&call), ranks }, stamp, Instant::now()),
-                );
+                let wait = Waiting { call: printable(&wait.call), ..wait };
+                waiting.insert((node, context), (wait, stamp, Instant::now()));
                 return;
             }
             Ok(Notice::Failed(failure)) => {

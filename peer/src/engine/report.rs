@@ -86,7 +86,7 @@ fn others(core: &Core, roster: &Roster, awaited: Vec<Node>) -> Vec<String> {
         let notices = core.notices.waits(node);
         let fresh = notices.filter(|(_, _, heard)| heard.elapsed() < 2 * core.notice_period());
         match fresh.max_by_key(|(_, stamp, _)| stamp.op) {
-            Some((Waiting { call, ranks: awaits }, ..)) => {
+            Some((Waiting { call, ranks: awaits, .. }, ..)) => {
                 let whom =
                     if awaits.is_empty() { "any rank".into() } else { format!("{world}{}", ranks(awaits)) };
                 if sentences.len() < CHAINED {

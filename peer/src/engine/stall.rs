@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::call::{ANY_SOURCE, Op};
+use accl_protocol::eager_limit::Disagreement;
 use accl_protocol::group::Channel;
 use accl_protocol::header::Stamp;
 
@@ -58,16 +59,15 @@ impl Run {
             doom => stall.doomed = doom.is_some(),
         }
         if expired {
-            let stall = report::stall(core, self);
-            let message = format!("timed out after {:?} {stall}", core.timeout);
+            let message = self.describe_stall(core, &format!("timed out after {:?}", core.timeout));
             return Err(self.fail(core, Error::new(ErrorKind::TimedOut, message)));
         } else if tells {
             stall.told = Some(waited);
             self.tell_waiting(core, now);
         }
         if waited >= SLOW && !std::mem::replace(&mut self.logged, true) {
-            let (stall, group) = (report::stall(core, self), core.group(self.comm));
-            tracing::warn!("{}: still waiting after {SLOW:?} {stall}", report::call(group, &self.plan.call));
+            let stall = self.describe_stall(core, &format!("still waiting after {SLOW:?}"));
+            tracing::warn!("{}: {stall}", report::call(core.group(self.comm), &self.plan.call));
         }
         let next =
             due(stall.told, core).min(core.timeout).min(if self.logged { Duration::MAX } else { SLOW });
@@ -95,6 +95,16 @@ impl Run {
     /// Whether it is a collective that has started, and so is its communicator's last.
     pub(super) fn is_running_collective(&self) -> bool {
         self.plan.call.op.is_collective() && self.machine.is_some()
+    }
+
+    /// The stall in words. A disagreement on the eager limit explains all the rest, so it comes first.
+    fn describe_stall(&self, core: &mut Core, duration: &str) -> String {
+        let stall = report::stall(core, self);
+        let group = &comm(&mut core.comms, self.comm).group;
+        match Disagreement::behind(group, &core.endpoint, &self.plan) {
+            Some(disagreement) => format!("{disagreement}. This rank: {duration} {stall}"),
+            None => format!("{duration} {stall}"),
+        }
     }
 
     /// Why the run will never end, if the other ranks have shown that.
@@ -130,9 +140,11 @@ impl Run {
                 context: (comm.group.context() | Channel::Matched as u64).into(),
                 ..Stamp::default()
             };
-            let stamp = comm.group.last_collective().filter(|_| collective).unwrap_or(other);
+            let running = comm.group.last_collective().filter(|_| collective);
+            let stamp = running.map_or(other, |running| running.stamp);
+            let rendezvous = running.map(|running| running.rendezvous);
             let (roster, call) = (comm.group.roster().clone(), self.plan.call.to_string());
-            core.tell(&roster, stamp, Notice::Waiting(Waiting { call, ranks }));
+            core.tell(&roster, stamp, Notice::Waiting(Waiting { call, ranks, rendezvous }));
         }
     }
 }

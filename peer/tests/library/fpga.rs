@@ -102,6 +102,7 @@ fn a_timeout_names_the_faults_that_no_rank_can_foresee() {
 pub fn with_fpgas(fpgas: usize, transport: TransportKind) -> Cluster {
     let mut cluster = cluster(1 + fpgas, transport, Family::Tuned);
     cluster.linger = Duration::ZERO;
+    cluster.settle = Duration::ZERO;
     for (entry, last) in cluster.ranks[1..].iter_mut().zip(2..) {
         entry.kind = RankKind::Fpga;
         entry.address.set_ip([127, 0, 0, last].into());

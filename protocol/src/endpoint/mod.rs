@@ -24,7 +24,7 @@ pub use streams::{StreamChunk, Streams};
 use crate::Node;
 use crate::failure::Cause;
 use crate::group::Channel;
-use crate::header::{Header, Stamp};
+use crate::header::Header;
 use crate::journal::Journal;
 use crate::links::{Hint, LinkError, Links, Taken};
 use crate::settings::RankKind;
@@ -59,6 +59,8 @@ pub struct Endpoint {
 #[derive(Debug)]
 struct Peer {
     kind: RankKind,
+    /// The longest payload that is taken from it, if it is an FPGA (U4).
+    max_payload: usize,
     /// The message that is coming off the link, and how much of its payload has been taken.
     current: Option<(Header, usize)>,
     held: Held,
@@ -77,6 +79,7 @@ impl Endpoint {
     pub fn new(local: Node, kinds: impl IntoIterator<Item = RankKind>) -> Self {
         let peer = |kind| Peer {
             kind,
+            max_payload: usize::MAX,
             current: None,
             held: Held::default(),
             partial: Vec::new(),
@@ -100,6 +103,14 @@ impl Endpoint {
         }
     }
 
+    /// Has a longer message from an FPGA end its link (U4). No refusal foresees one that is for a
+    /// stream, or one from an FPGA whose settings are not the cluster's.
+    pub fn limit_fpga_payload(&mut self, bytes: usize) {
+        for peer in self.peers.iter_mut().filter(|peer| peer.kind == RankKind::Fpga) {
+            peer.max_payload = bytes;
+        }
+    }
+
     /// What has arrived for this rank's streams.
     pub fn streams(&mut self) -> &mut Streams {
         &mut self.streams
@@ -116,11 +127,11 @@ impl Endpoint {
         self.peers[node].held.describe()
     }
 
-    /// The stamps of the messages from `node` that have come and that no call has taken: the first of
+    /// The headers of the messages from `node` that have come and that no call has taken: the first of
     /// each flow.
-    pub fn untaken(&self, node: Node) -> impl Iterator<Item = Stamp> {
+    pub fn untaken(&self, node: Node) -> impl Iterator<Item = &Header> {
         let peer = &self.peers[node];
-        peer.held.firsts().chain(peer.current.iter().map(|(header, _)| header)).map(|header| header.stamp)
+        peer.held.firsts().chain(peer.current.iter().map(|(header, _)| header))
     }
 
     /// Whether nothing more can be received from `node`.

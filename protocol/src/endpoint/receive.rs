@@ -209,6 +209,7 @@ impl Peer {
                 return Err(LinkError::Malformed(what).into());
             }
             Kind::Hello => return Err(LinkError::Malformed("a greeting after start-up".into()).into()),
+            Kind::Eager if len > self.max_payload => return Err(Cause::Unordered { len }),
             Kind::Eager => {}
             _ => header.stream = None,
         }

@@ -1,6 +1,7 @@
 //! The faults of eager calls: first those of the schedules, then those of the datapath.
 
-use super::{F7_SLOTS, Inquiry, Receive, Verdict};
+use super::{DATAGRAM_ORDER_ADVICE, F7_SLOTS, Inquiry, Receive, Refusal, Verdict};
+use crate::Rank;
 use crate::call::{Op, Types};
 use crate::element::DType;
 use crate::header::WORD;
@@ -65,6 +66,23 @@ impl Inquiry<'_> {
         })
     }
 
+    /// U4 is the network's, so `fixed_faults` does not lift it.
+    fn datagram_order(&self, from: Rank, to: Rank, payload: usize) -> Verdict {
+        if !self.roster.is_fpga(from) || payload <= self.roster.medium().max_fpga_payload() {
+            return Ok(());
+        }
+        Err(Box::new(Refusal {
+            fault: Fault::U4,
+            rank: from,
+            effect: format!(
+                "would send rank {to} a message of {payload} bytes, whose datagrams could change places \
+                 unnoticed"
+            ),
+            advice: DATAGRAM_ORDER_ADVICE,
+            safe_count: None,
+        }))
+    }
+
     /// `leaked` counts what the receiver's receives leave in the queue of F7, up to and with these.
     fn datapath(&self, receive: Receive, leaked: usize) -> Verdict {
         let (Receive { from, to, transfer, bytes, transfers, messages, .. }, firmware) =
@@ -79,6 +97,7 @@ impl Inquiry<'_> {
         self.refuse(Fault::F8, ragged, [from], align, loses)?;
         if !self.roster.is_fpga(to) {
             self.whole_words(transfer | bytes, [from])?;
+            self.datagram_order(from, to, transfer.min(segment))?;
         }
         if self.call.op == Op::StreamPut {
             return Ok(());

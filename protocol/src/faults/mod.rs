@@ -23,6 +23,10 @@ use crate::settings::Fault;
 /// An FPGA stops when the queue of F7 holds this many unread entries.
 pub const F7_SLOTS: usize = 16;
 
+/// The two ways out of U4.
+pub(crate) const DATAGRAM_ORDER_ADVICE: &str = "give CPU ranks a max_segment_size of at most 12160, here and \
+    on the FPGA hosts, or set ordered_network = true if the network never reorders datagrams";
+
 /// Why a call is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

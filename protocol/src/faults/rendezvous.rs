@@ -4,7 +4,7 @@ use super::{Inquiry, Verdict};
 use crate::Rank;
 use crate::call::{Call, Op};
 use crate::schedule::gather_fan_in;
-use crate::settings::Fault;
+use crate::settings::{CARD_EAGER_LIMIT, Fault};
 
 impl Inquiry<'_> {
     pub(super) fn rendezvous(&self, tree: bool) -> Verdict {
@@ -19,6 +19,13 @@ impl Inquiry<'_> {
         let advice = match op {
             Op::Barrier => "use RDMA, or an allgather of one element",
             Op::Alltoall => "use RDMA, or a scatter from each rank",
+            _ if roster.medium().cards && bytes <= CARD_EAGER_LIMIT => {
+                "set max_eager_bytes = 32768 or leave it out: that is a card's limit, whatever its host \
+                 passes to initialize()"
+            }
+            _ if roster.medium().cards => {
+                "make several smaller calls: a card's limit is 32768, whatever its host passes to initialize()"
+            }
             _ => "raise max_eager_bytes here and on the FPGA hosts",
         };
         self.refuse(Fault::U1, !roster.medium().rdma, involved.clone(), advice, || {

@@ -7,10 +7,10 @@ use super::{Cursor, Progress, Worker};
 use crate::Rank;
 use crate::endpoint::{Fragment, Want};
 use crate::failure::Cause;
+use crate::group::Group;
 use crate::header::{Header, Kind, Stamp, TAG_ANY};
 use crate::links::Links;
 use crate::schedule::Landing;
-use crate::stamp::History;
 
 impl<L: Links + ?Sized> Worker<'_, '_, L> {
     /// Takes eager messages, in sequence, until `len` elements have come (M1 to M3).
@@ -40,7 +40,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             };
             let (header, offset) = fragment.position();
             let (rest, lacking) = (header.payload_len() - offset, total - cursor.bytes);
-            check_stamp(&self.ports.group.history, &stamp, header)?;
+            check_stamp(self.ports.group, &stamp, header)?;
             if header.seqn != sequence {
                 return Err(Cause::Sequence { expected: sequence, arrived: header.seqn });
             } else if header.tag != tag && header.tag != TAG_ANY {
@@ -79,7 +79,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             return Ok(Progress::Stuck);
         };
         let (header, _) = fragment.position();
-        check_stamp(&self.ports.group.history, &stamp, header)?;
+        check_stamp(self.ports.group, &stamp, header)?;
         if header.tag != tag {
             return Err(Cause::Tag { expected: tag, arrived: header.tag });
         } else if header.count as usize != len {
@@ -137,7 +137,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         };
         let Some(fragment) = fragment else { return Ok(Progress::unless_done(moved)) };
         let (header, _) = fragment.position();
-        check_stamp(&self.ports.group.history, &stamp, header)?;
+        check_stamp(self.ports.group, &stamp, header)?;
         if header.tag != tag {
             return Err(Cause::Tag { expected: tag, arrived: header.tag });
         } else if header.count as usize != total {
@@ -181,11 +181,11 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
 }
 
 #[inline]
-fn check_stamp(history: &History, ours: &Stamp, header: &Header) -> Result<(), Cause> {
+fn check_stamp(group: &Group, ours: &Stamp, header: &Header) -> Result<(), Cause> {
     if ours.as_bytes() == header.stamp.as_bytes() {
         Ok(())
     } else {
-        Err(history.mismatch(ours, &header.stamp))
+        group.history.compare(&group.roster, ours, &header.stamp)
     }
 }
 

@@ -20,8 +20,8 @@ use crate::group::{Channel, Group, Sequence};
 use crate::header::{Stamp, TAG_ANY};
 use crate::layout::Layouts;
 use crate::links::{Hint, Links};
-use crate::schedule::{Action, After, Schedule, Step};
-use crate::stamp;
+use crate::schedule::{Action, After, Algorithm, Schedule, Step};
+use crate::stamp::{self, Collective};
 
 /// A scratch or staging buffer larger than this is freed at the end of its call.
 const MAX_KEPT_BYTES: usize = 64 << 20;
@@ -162,8 +162,13 @@ impl Machine {
         };
         let serial = serial.map_or(0, |next| std::mem::replace(next, next.wrapping_add(1)));
         state.stamp = stamp::of(call, group.context | channel as u64, serial);
+        let firmware = channel == Channel::Firmware;
+        let rendezvous = firmware && Algorithm::choose(&group.roster, group.rank, call).is_rendezvous();
         if call.op.is_collective() {
-            group.history.push(state.stamp);
+            group.history.push(Collective { stamp: state.stamp, rendezvous });
+        }
+        if firmware && !rendezvous {
+            group.largest_eager.include(call, group.roster.size());
         }
         if state.lanes.len() < group.roster.size() {
             state.lanes.resize(group.roster.size(), Lane::default());

@@ -48,6 +48,12 @@ impl Algorithm {
             _ => Self::Tuned(TunedAlgorithm::choose(roster, call)),
         }
     }
+
+    /// Whether data goes to offered addresses (E1).
+    #[inline]
+    pub fn is_rendezvous(self) -> bool {
+        matches!(self, Self::Firmware(FirmwareAlgorithm::Rendezvous | FirmwareAlgorithm::Tree))
+    }
 }
 
 impl fmt::Display for Algorithm {

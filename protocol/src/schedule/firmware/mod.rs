@@ -20,6 +20,7 @@ pub(crate) use gather::gather_fan_in;
 
 use super::{Role, Round};
 use crate::call::{Call, Op};
+use crate::element::DType;
 use crate::roster::Roster;
 
 /// The forms that the firmware's calls take.
@@ -68,7 +69,7 @@ impl FirmwareAlgorithm {
                 Op::Reduce => reduce::eager(role, index, round),
                 Op::ReduceScatter => reduce_scatter::eager(role, index, round),
                 Op::Allreduce => allreduce::eager(role, index, round),
-                _ => point_to_point::eager(role, piece(role.roster, role.call), index, round),
+                _ => point_to_point::eager(role, own_piece(role, op == Op::Recv), index, round),
             };
         }
         match op {
@@ -89,6 +90,19 @@ impl FirmwareAlgorithm {
 }
 
 pub(super) use point_to_point::eager as in_pieces;
+
+/// The elements that a rank sends or `receives` at a time, in a send, recv or broadcast.
+///
+/// On an f16 wire the sender's pieces depend on its own buffers' type, which the receiver does not
+/// know. So a CPU rank beside FPGAs takes them in one receive, however they are cut (M3).
+fn own_piece(role: &Role<'_>, receives: bool) -> usize {
+    let Role { roster, call, .. } = *role;
+    if receives && call.types.wire == DType::F16 && roster.has_fpga() && !roster.is_fpga(role.rank) {
+        role.count
+    } else {
+        piece(roster, call)
+    }
+}
 
 /// Elements in one piece of an eager call (E2).
 pub(crate) fn piece(roster: &Roster, call: &Call) -> usize {
