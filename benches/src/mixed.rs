@@ -112,8 +112,8 @@ impl Mixed {
     /// The calls of `rank` in one iteration. The first lines the ranks up, and is not timed.
     fn orders(&self, rank: usize, cell: &Cell, window: usize) -> Vec<Order> {
         let (size, call) = (self.roster.size(), cell.call);
-        // Allgather on one FPGA loses a receive buffer each time (C14).
-        let line_up = Call::new(if size > 1 { Op::Allgather } else { Op::Nop }, 1, DType::I32);
+        // Allgather on one FPGA loses a receive buffer each time (C14), and a card has no nop (V4).
+        let line_up = Call::new(if size > 1 { Op::Allgather } else { Op::Copy }, 1, DType::I32);
         let (other, mut answer) = (if rank == 0 { call.peer } else { 0 }, Call::new(Op::Send, 1, DType::I32));
         answer.tag = call.tag;
         let [send, recv] = [Op::Send, Op::Recv].map(|op| Self::toward(other, op, &call));

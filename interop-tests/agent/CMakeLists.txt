@@ -24,7 +24,7 @@ function(use_library name need)
   endif()
 endfunction()
 
-add_executable(accl-agent main.cpp rank.cpp start.cpp)
+add_executable(accl-agent easynet.cpp main.cpp rank.cpp start.cpp)
 target_compile_features(accl-agent PRIVATE cxx_std_17)
 target_compile_options(accl-agent PRIVATE -Wall -Wextra)
 

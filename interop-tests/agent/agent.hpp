@@ -16,6 +16,7 @@ struct Options {
   std::string xclbin;
   unsigned device = 0;
   bool rsfec = false;
+  bool stock_setup = false;  // whether upstream's helper opens the connections of the tcp design
 };
 
 // A request that this rank has no way to carry out. Nothing was done.
@@ -28,6 +29,10 @@ void check_setup(const Options &options, const Json::Value &setup);
 
 // Brings up the network and the driver (G3).
 std::unique_ptr<ACCL::ACCL> start_driver(const Options &options, const Json::Value &setup);
+
+// Brings up a card of the tcp design, and gives each of `ranks` the session that leads to it (N6).
+// The driver is not yet initialized.
+std::unique_ptr<ACCL::ACCL> start_easynet(const Options &options, std::vector<ACCL::rank_t> &ranks, int own);
 
 // A rank that has joined its cluster. Each method answers the request of its name.
 class Rank {
@@ -62,7 +67,7 @@ class Rank {
   ACCL::ACCLRequest *make_streamed(const Call &call);
 
   std::unique_ptr<ACCL::ACCL> accl_;
-  bool coyote_;
+  bool card_, coyote_;
   unsigned communicators_ = 1;
   std::vector<Call> calls_;
 };

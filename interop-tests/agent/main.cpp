@@ -34,13 +34,15 @@ HOST:PORT controls the FPGA, so listen on a network that you trust.
   --xclbin FILE    The bitstream, for udp and tcp
   --device N       The card, for udp and tcp [default: 0]
   --rsfec          Turn RS-FEC on, for udp
+  --stock-setup    For tcp: connect through upstream's initialize_accl. Unless you have
+                   patched it, it guesses the session numbers, and data can go astray
 )";
 
 Options parse(int argc, char **argv) {
   const option flags[] = {{"listen", required_argument, nullptr, 'l'}, {"design", required_argument, nullptr, 'd'},
                           {"xclbin", required_argument, nullptr, 'x'}, {"device", required_argument, nullptr, 'i'},
                           {"rsfec", no_argument, nullptr, 'r'},        {"help", no_argument, nullptr, 'h'},
-                          {nullptr, 0, nullptr, 0}};
+                          {"stock-setup", no_argument, nullptr, 's'},  {nullptr, 0, nullptr, 0}};
   Options options;
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
     char *end = nullptr;
@@ -50,6 +52,7 @@ Options parse(int argc, char **argv) {
       case 'x': options.xclbin = optarg; break;
       case 'i': options.device = std::strtoul(optarg, &end, 10); break;
       case 'r': options.rsfec = true; break;
+      case 's': options.stock_setup = true; break;
       case 'h': std::cout << kUsage; std::exit(0);
       default: throw std::invalid_argument("see --help");
     }

@@ -49,7 +49,9 @@ std::string to_hex(const unsigned char *bytes, size_t length) {
 }  // namespace
 
 Rank::Rank(const Options &options, const Json::Value &setup)
-    : accl_(start_driver(options, setup)), coyote_(options.design.rfind("cyt_", 0) == 0) {}
+    : accl_(start_driver(options, setup)),
+      card_(options.design != "emulator"),
+      coyote_(options.design.rfind("cyt_", 0) == 0) {}
 
 Json::Value Rank::communicator(const Json::Value &request) {
   // These entries hold the sessions that start-up gave the ranks.
@@ -72,6 +74,8 @@ Json::Value Rank::prepare(const Json::Value &request) {
   size_t total = 0;
   for (const auto &call : request["calls"]) {
     for (const char *name : {"input", "operand", "output"}) total += call[name]["bytes"].asUInt();
+    // V4.
+    if (card_ && call["op"] == "nop") throw Unsupported("a card's driver turns nop into a reset, or into the call before it");
   }
   if (total > kMaxBufferBytes) throw Unsupported("its buffers take over " + std::to_string(kMaxBufferBytes) + " bytes");
   if (request["calls"].size() > kMaxCalls) throw Unsupported("it has over " + std::to_string(kMaxCalls) + " calls");

@@ -2,7 +2,6 @@
 
 #include <accl_network_utils.hpp>
 
-#include <algorithm>
 #include <map>
 
 #include <mpi.h>
@@ -12,6 +11,18 @@
 namespace {
 
 namespace utils = accl_network_utils;
+
+// The firmware's own eager limit, which initialize() does not change on a card (V2).
+constexpr unsigned kCardEagerLimit = 32768;
+
+// Where Coyote's CCLO addresses reach the count of the next call.
+constexpr ACCL::addr_t kCoyoteCount = 0x2000 + ACCL::HOSTCTRL_ADDR::LEN;
+
+// initialize() makes whatever count it finds there the eager limit (V3).
+std::unique_ptr<ACCL::ACCL> coyote_driver(ACCL::CoyoteDevice *device, unsigned eager) {
+  device->write(kCoyoteCount, eager);
+  return std::make_unique<ACCL::ACCL>(device);
+}
 
 void require(bool holds, const std::string &reason) {
   if (!holds) throw std::runtime_error(reason);
@@ -38,12 +49,16 @@ void check_setup(const Options &options, const Json::Value &setup) {
           "its agent has --design " + options.design + ", which cannot join the transport " + transport);
   require(options.design != "cyt_rdma" || mpi_world_is(setup),
           "on cyt_rdma all ranks must be under one mpirun in rank order, with CPU ranks behind accl-mpi-endpoints");
+
+  const auto eager = setup["max_eager_bytes"].asUInt64();
+  const std::string advice = ": leave max_eager_bytes out of the cluster file";
   if (options.design == "udp" || options.design == "tcp") {
-    const auto size = setup["rx_buffer_size"].asUInt64();
-    const auto limit = std::min<Json::UInt64>(setup["rx_buffer_count"].asUInt64() * size, 4 << 20);
-    require(setup["max_eager_bytes"].asUInt64() == size && setup["max_rendezvous_bytes"].asUInt64() == limit,
-            "with these buffers upstream's initialize_accl needs max_eager_bytes = " + std::to_string(size) +
-                " and max_rendezvous_bytes = " + std::to_string(limit));
+    // A lower limit only makes the client refuse more calls, since these designs have no rendezvous (U1).
+    require(eager <= kCardEagerLimit, "its card keeps an eager limit of " + std::to_string(kCardEagerLimit) +
+                                          " whatever initialize() is given" + advice);
+  } else if (options.design != "emulator") {
+    require(eager == kCardEagerLimit || eager >= setup["rx_buffer_size"].asUInt64(),
+            "the firmware takes no eager limit below rx_buffer_size" + advice);
   }
 }
 
@@ -63,15 +78,18 @@ std::unique_ptr<ACCL::ACCL> start_driver(const Options &options, const Json::Val
   } else if (options.design == "cyt_tcp") {
     auto *device = new ACCL::CoyoteDevice();  // the driver deletes it
     utils::configure_cyt_tcp(ranks, own, device);
-    accl = std::make_unique<ACCL::ACCL>(device);
+    accl = coyote_driver(device, eager);
   } else if (options.design == "cyt_rdma") {
     auto *device = new ACCL::CoyoteDevice(ranks.size());
     utils::configure_cyt_rdma(ranks, own, device);
-    accl = std::make_unique<ACCL::ACCL>(device);
+    accl = coyote_driver(device, eager);
+  } else if (options.design == "tcp" && !options.stock_setup) {
+    accl = start_easynet(options, ranks, own);
   } else {
     const auto design = options.design == "udp" ? utils::acclDesign::UDP : utils::acclDesign::TCP;
+    // The helper would enlarge the buffers to a higher limit, which the card ignores anyway.
     return utils::initialize_accl(ranks, own, false, design, xrt::device(options.device), options.xclbin, count,
-                                  size, eager, options.rsfec);
+                                  size, size, options.rsfec);
   }
   accl->initialize(ranks, own, count, size, eager, setup["max_rendezvous_bytes"].asUInt());
   return accl;

@@ -224,6 +224,8 @@ pub fn backend(transport: TransportKind) -> Option<Backend> {
 /// Claims a CPU rank's address. Among FPGAs, two CPU ranks also send each other what FPGAs would.
 pub(crate) fn listen(cluster: &Cluster, node: Node) -> accl_peer::Result<accl_peer::Listener> {
     let mut cluster = cluster.clone();
+    // No rank makes a call until every agent has answered `connect`, after its `initialize()` (G3, N4).
+    cluster.settle = Duration::ZERO;
     if cluster.has_fpga() {
         cluster.schedule = accl_peer::Family::Firmware;
     }

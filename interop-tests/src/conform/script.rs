@@ -92,6 +92,9 @@ impl<'a> Script<'a> {
         } else if self.case.values == Values::Ties && !order_is_fixed(roster, &call) {
             return unsupported("these schedules choose their own order of operands");
         }
+        if call.op == Op::Nop && roster.is_fpga(rank) && roster.medium().cards {
+            return unsupported("a card's driver turns nop into a reset, or into the call before it (V4)");
+        }
         if act.sends > 1 && !roster.has_fpga() {
             return unsupported("CPU ranks check that a recv has the count of its send (X1)");
         }
@@ -102,7 +105,7 @@ impl<'a> Script<'a> {
         }
         if let Err(refusal) = faults::check(roster, rank, &call) {
             let text = format!("{}: FPGA rank {} {}", refusal.fault, refusal.rank, refusal.effect);
-            let lacking = matches!(refusal.fault, Fault::U1 | Fault::U2);
+            let lacking = matches!(refusal.fault, Fault::U1 | Fault::U2 | Fault::U4);
             return Err(if lacking { Verdict::Unsupported(text) } else { Verdict::KnownFault(text) });
         }
         if let Some(risk) =
