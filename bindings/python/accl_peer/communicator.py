@@ -21,7 +21,9 @@ def init(cluster: Cluster | None = None, rank: int | None = None) -> "Communicat
 class Listener(_native.Listener):
     """The first half of `init`: it claims the rank's address, and sends nothing.
 
-    An FPGA host gives up if its connection is refused, so a mixed job passes a barrier before `connect`.
+    An FPGA host gives up if its connection is refused, so a mixed job joins the barriers of upstream's
+    network set-up between this and `connect`. A card loses what it is sent before its host's `initialize()`.
+    With one more barrier after that and `connect`, the cluster file can have `settle = "0s"`.
     """
 
     def connect(self) -> "Communicator":
