@@ -221,3 +221,24 @@ impl<'a> Worker<'a> {
         self.device.changed.notify_all();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Config;
+
+    /// V2.
+    #[test]
+    fn the_drivers_eager_limit_counts_unless_there_are_cards() {
+        for (transport, expected) in [(TransportKind::EmulatorTcp, 3072), (TransportKind::Tcp, 32768)] {
+            let builder = ClusterBuilder::new().transport(transport).own_rank(0);
+            let cluster = builder.parse("127.0.0.1\n127.0.0.1\n").unwrap();
+            let config = Config { cluster, rank: 0, port: 5500, loopback: true, endpoints: None };
+            let device = Device::new(config).unwrap();
+            let mut worker = Worker::new(&device);
+            worker.configure(&mut device.lock(), Setting::MaxEager, 3072).unwrap();
+            worker.configure(&mut device.lock(), Setting::MaxRendezvous, 16384).unwrap();
+            assert_eq!(worker.firmware.max_eager_bytes, expected);
+        }
+    }
+}

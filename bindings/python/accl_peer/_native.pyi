@@ -25,6 +25,8 @@ class _Settings(TypedDict, total=False):
     schedule: str
     preset: str
     timeout: float
+    settle: float
+    ordered_network: bool
     start_port: int
     cpu_ranks: Sequence[int]
 

@@ -23,7 +23,7 @@ class Listener(_native.Listener):
 
     An FPGA host gives up if its connection is refused, so a mixed job joins the barriers of upstream's
     network set-up between this and `connect`. A card loses what it is sent before its host's `initialize()`.
-    With one more barrier after that and `connect`, the cluster file can have `settle = "0s"`.
+    With one more barrier after that and `connect`, the cluster's `settle` can be zero.
     """
 
     def connect(self) -> "Communicator":

@@ -42,7 +42,7 @@ pub fn named<T: FromStr + strum::VariantNames>(what: &str, name: &str) -> PyResu
 pub fn seconds(seconds: f64) -> PyResult<Duration> {
     match seconds >= 0.0 {
         true => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
-        false => Err(invalid(format!("a timeout cannot be {seconds} seconds"))),
+        false => Err(invalid(format!("a time cannot be {seconds} seconds"))),
     }
 }
 

@@ -146,10 +146,13 @@ fn builder(settings: Option<&Bound<'_, PyDict>>) -> PyResult<ClusterBuilder> {
             "schedule" => builder.schedule(named::<cluster::Family>("schedule", value.extract()?)?),
             "preset" => builder.preset(named::<cluster::Preset>("preset", value.extract()?)?),
             "timeout" => builder.timeout(seconds(value.extract()?)?),
+            "settle" => builder.settle(seconds(value.extract()?)?),
+            "ordered_network" => builder.ordered_network(value.extract::<bool>()?),
             "start_port" => builder.start_port(value.extract::<u16>()?),
             "cpu_ranks" => builder.cpu_ranks(value.extract::<Vec<usize>>()?),
             other => {
-                let known = "transport, schedule, preset, timeout, start_port, cpu_ranks";
+                let known =
+                    "transport, schedule, preset, timeout, settle, ordered_network, start_port, cpu_ranks";
                 return Err(invalid(format!(
                     "there is no setting {other:?}; use {known}, or a cluster file"
                 )));

@@ -165,3 +165,5 @@ def test_start_up_from_the_environment_and_in_steps(tmp_path, monkeypatch):
         listener.connect()
     listed = Cluster.parse("127.0.0.1\n127.0.0.2\n", transport="tcp", cpu_ranks=[1], start_port=6000)
     assert listed.ranks == [("fpga", "127.0.0.1", 6000), ("cpu", "127.0.0.2", 6001)]
+    text = Cluster.parse("127.0.0.1\n", transport="udp", settle=0, ordered_network=True).to_toml()
+    assert 'settle = "0s"' in text and "ordered_network = true" in text

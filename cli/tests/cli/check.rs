@@ -46,11 +46,11 @@ fn a_fault_is_refused_unless_it_is_fixed() {
 
 #[test]
 fn a_sweep_has_a_row_for_each_count() {
-    let output = check("allreduce --count 3..6,1K --transport tcp");
+    let output = check("allreduce --count 3..6,9K --transport tcp");
     assert_prints(
         &output,
         2,
-        &["first at count 4, firmware fault F1", "first at count 1024, firmware fault U1"],
+        &["first at count 4, firmware fault F1", "first at count 9216, firmware fault U1"],
     );
     let rows = text(&output.stdout).lines().skip_while(|line| !line.ends_with("remarks")).skip(1);
     let verdicts: Vec<_> = rows.map_while(|row| row.split_whitespace().last()).collect();

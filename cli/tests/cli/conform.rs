@@ -81,3 +81,36 @@ fn an_agent_serves_conform_and_then_bench() {
     assert_ends(&other.unwrap(), 1, "rank 2: its agent has rx_buffer_count = 16, not 8");
     assert_ends(&lacking.unwrap(), 2, "rank 0 is an FPGA, and has no agent");
 }
+
+/// G3, G5, V2, V4. The agent's rank and this one take each other for cards.
+#[test]
+fn a_card_has_its_own_eager_limit_no_nop_and_no_settle() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("two.txt"), "127.0.0.1\n127.0.0.2\n").unwrap();
+    let port = Cluster::local(2, TransportKind::EmulatorUdp).unwrap().ranks[0].address.port();
+    let in_cluster = |arguments: &str| {
+        let settings = format!("--transport udp --start-port {port} --settle 1h --linger 0s --timeout 60s");
+        let mut command = accl(&format!("{arguments} --cluster two.txt {settings}"));
+        command.current_dir(&folder);
+        command
+    };
+    let mut agent = in_cluster("agent --rank 0 --listen 127.0.0.1:0").stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(agent.stderr.take().unwrap()).lines();
+    let flags =
+        format!("--cpu-ranks 1 --agent 0={}", lines.next().unwrap().unwrap().rsplit(' ').next().unwrap());
+    let commands = [
+        "conform test_perf_counter test_sendrcv_basic --json r.json",
+        "bench bcast --sizes 4K --iterations 2 --csv b.csv",
+    ];
+    let [conform, bench] = commands.map(|command| in_cluster(&format!("{command} {flags}")).output());
+    agent.kill().and_then(|()| agent.wait()).unwrap();
+
+    let conform = conform.unwrap();
+    assert_ends(&conform, 0, "");
+    assert!(text(&conform.stdout).contains("3 passed, 0 failed, 1 unsupported"));
+    let report = std::fs::read_to_string(folder.path().join("r.json")).unwrap();
+    assert!(report.contains("turns nop into a reset"), "{report}");
+    assert_ends(&bench.unwrap(), 0, "");
+    let rows = std::fs::read_to_string(folder.path().join("b.csv")).unwrap();
+    assert!(rows.contains(",eager,") && rows.contains(",32768,"), "{rows}");
+}

@@ -12,7 +12,7 @@ use crate::{accl, assert_ends};
 fn ranks_that_trade_endpoints_make_a_rendezvous() {
     let folder = tempfile::tempdir().unwrap();
     let [_, _, high, low] = std::process::id().to_be_bytes();
-    let inputs = [vec![1; 20_000], vec![2; 20_000]];
+    let inputs = [vec![1; 40_000], vec![2; 40_000]];
     let call = |rank: usize| {
         let entry = |node: usize| {
             let kind = if node == rank { "cpu" } else { "fpga" };
