@@ -6,6 +6,7 @@
 mod capture;
 mod host;
 mod switch;
+mod tap;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -15,6 +16,7 @@ use libtest_mimic::{Arguments, Trial};
 pub use capture::Capture;
 pub use host::{Host, INTERFACE, tool};
 pub use switch::Switch;
+pub use tap::tap_obstacle;
 
 /// Runs `tests` by name. Where hosts cannot be made, it says why and reports each as ignored.
 pub fn main(tests: &[(&str, fn())]) -> ExitCode {
