@@ -29,15 +29,14 @@ pub fn tcp(input: &[u8]) {
     let network = Network {
         local: 0,
         members: vec![
-            Member { kind: RankKind::Cpu, address: *ADDRESS },
-            Member { kind, address: other.local_addr().expect("it is bound") },
+            Member { kind: RankKind::Cpu, address: *ADDRESS, max_segment_size: 1024 },
+            Member { kind, address: other.local_addr().expect("it is bound"), max_segment_size: 1024 },
         ],
         timeout: BRIEF,
         linger: Duration::ZERO,
         settle: Duration::ZERO,
         tcp_build: None,
         rx_buffer_count: 16,
-        max_fpga_payload: 1024,
         pacing_rate: 1 << 30,
     };
     let listening = accl_transports::tcp::listen(&network).expect("a port of our own");

@@ -7,7 +7,7 @@ use accl_protocol::Node;
 use accl_protocol::header::Header;
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
 use accl_transports::shm::Arena;
-use accl_transports::{Transport, Watch};
+use accl_transports::{Symptom, Transport, Watch};
 
 /// The methods of [`Links`] that move a message, each given the real `links`. By default they pass it on.
 pub trait Interceptor: Send + Sized + 'static {
@@ -98,5 +98,13 @@ impl<I: Interceptor> Transport for Intercepted<I> {
 
     fn close(&mut self, limit: Duration) {
         self.inner.close(limit);
+    }
+
+    fn diagnose(&mut self, node: Node) -> Vec<Symptom> {
+        self.inner.diagnose(node)
+    }
+
+    fn undelivered(&self) -> Option<(Node, LinkError)> {
+        self.inner.undelivered()
     }
 }

@@ -234,14 +234,17 @@ fn network(cluster: &Cluster, local: Node) -> Network {
         members: cluster
             .ranks
             .iter()
-            .map(|entry| Member { kind: entry.kind, address: entry.address })
+            .map(|entry| Member {
+                kind: entry.kind,
+                address: entry.address,
+                max_segment_size: entry.max_segment_size,
+            })
             .collect(),
         timeout: cluster.timeout,
         linger: cluster.linger,
         settle: cluster.settle,
         tcp_build: firmware.tcp_build,
         rx_buffer_count: firmware.rx_buffer_count,
-        max_fpga_payload: cluster.ranks[local].max_segment_size,
         pacing_rate: cluster.pacing_rate,
     }
 }

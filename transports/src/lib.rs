@@ -3,6 +3,7 @@
 //! A transport starts in two steps, so that a program can place its own barriers between them:
 //! its module's `listen` claims the rank's address, and [`Listening::connect`] reaches the others.
 
+mod arp;
 pub mod auto;
 mod dropped;
 pub mod emulator;
@@ -16,6 +17,7 @@ pub mod quic;
 pub mod rdma;
 pub mod roce;
 mod route;
+mod settle;
 pub mod shm;
 mod swap;
 mod sys;
@@ -32,7 +34,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use accl_protocol::Node;
-use accl_protocol::links::Links;
+use accl_protocol::links::{LinkError, Links};
 use accl_protocol::settings::{RankKind, TcpBuild};
 
 pub use swap::{SwapError, swap};
@@ -62,9 +64,28 @@ pub trait Transport: Links + Send {
         None
     }
 
-    /// Ends every link, after [`Network::linger`] if there is an FPGA. What was flushed is not lost,
-    /// unless its receiver has not taken it within `limit`.
+    /// What the link to the FPGA `node` shows of why a call does not move, the likeliest cause first.
+    fn diagnose(&mut self, _node: Node) -> Vec<Symptom> {
+        Vec::new()
+    }
+
+    /// Ends every link, after [`Network::linger`] if that could upset an FPGA. What was flushed is not
+    /// lost, unless its receiver has not taken it within `limit`.
     fn close(&mut self, limit: Duration);
+
+    /// After [`close`](Self::close): a node that may not have got all that was flushed to it, and why.
+    fn undelivered(&self) -> Option<(Node, LinkError)> {
+        None
+    }
+}
+
+/// Something that a link to an FPGA shows, in words that follow "FPGA rank 3".
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Symptom {
+    /// It is enough to stop a call.
+    Cause(String),
+    /// A healthy job can show it too.
+    Hint(String),
 }
 
 /// A transport that holds its address and has not yet reached the other ranks.
@@ -92,7 +113,7 @@ pub struct Network {
     pub members: Vec<Member>,
     /// The deadline for start-up.
     pub timeout: Duration,
-    /// How long links to FPGAs stay open at the end.
+    /// How long links to FPGAs stay open at the end, where they cannot be closed in silence.
     pub linger: Duration,
     /// How long after a card's first sign of life the first message to it is held (N4).
     pub settle: Duration,
@@ -100,8 +121,6 @@ pub struct Network {
     pub tcp_build: Option<TcpBuild>,
     /// How many eager messages an FPGA can hold.
     pub rx_buffer_count: usize,
-    /// The largest eager payload that an FPGA sends this rank.
-    pub max_fpga_payload: usize,
     /// The most bits a second sent to one FPGA over a link that has no flow control.
     pub pacing_rate: u64,
 }
@@ -125,6 +144,8 @@ pub struct Member {
     pub kind: RankKind,
     /// Where it listens.
     pub address: SocketAddr,
+    /// The largest eager payload that is sent to it, by an FPGA or as an FPGA would.
+    pub max_segment_size: usize,
 }
 
 /// Why a transport did not start.

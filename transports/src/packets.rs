@@ -11,6 +11,9 @@ pub const MAX_PACKET: usize = 4096;
 /// The smallest packet that need not be a message's last (P2).
 pub const MIN_PACKET: usize = 2 * WORD;
 
+/// No packet to a scaled DRAM build may cross a multiple of this in the sequence numbers (N2).
+pub const LINE: usize = 64 << 10;
+
 /// Bytes that may wait to be sent to one FPGA.
 const CAPACITY: usize = 256 << 10;
 
@@ -48,6 +51,8 @@ pub(crate) struct Packets {
     cut: usize,
     packet: usize,
     padded: bool,
+    /// How many more bytes come before the next multiple of [`LINE`], if packets must end there.
+    to_line: Option<usize>,
 }
 
 impl Packets {
@@ -56,7 +61,7 @@ impl Packets {
         let packet = limit.min(MAX_PACKET) / WORD * WORD;
         assert!(packet >= MIN_PACKET, "the caller checks that the route carries two words");
         let sizes = VecDeque::with_capacity(CAPACITY / WORD);
-        Self { bytes: Vec::with_capacity(CAPACITY), sent: 0, sizes, cut: 0, packet, padded }
+        Self { bytes: Vec::with_capacity(CAPACITY), sent: 0, sizes, cut: 0, packet, padded, to_line: None }
     }
 
     /// Cuts as much of a message as there is room for.
@@ -73,7 +78,7 @@ impl Packets {
                 size = WORD;
             }
             let rest = &payload[self.cut..];
-            let len = rest.len().min(self.packet - size);
+            let len = rest.len().min(self.limit(size + rest.len()) - size);
             self.bytes.extend_from_slice(&rest[..len]);
             size += len;
             if self.padded && !size.is_multiple_of(WORD) {
@@ -81,6 +86,9 @@ impl Packets {
                 size = size.next_multiple_of(WORD);
             }
             self.sizes.push_back(size);
+            if let Some(to_line) = &mut self.to_line {
+                *to_line = if *to_line == size { LINE } else { *to_line - size };
+            }
             if len == rest.len() {
                 self.cut = 0;
                 return Ok(Taken::All);
@@ -89,6 +97,36 @@ impl Packets {
             taken = Taken::Part;
         }
         Ok(taken)
+    }
+
+    /// From now on ends a packet at each line. The next byte that is taken has the sequence number `next`.
+    ///
+    /// The caller starts no message in the last word before a line, which would leave its header alone.
+    pub fn end_at_lines(&mut self, next: u32) {
+        self.to_line = Some(LINE - next as usize % LINE);
+    }
+
+    /// Whether the next message, with a payload of `len` bytes, would end one word before a line.
+    #[inline]
+    pub fn would_strand(&self, len: usize) -> bool {
+        self.cut == 0 && self.to_line.is_some_and(|to_line| strands(LINE - to_line, len))
+    }
+
+    /// Whether a message has been taken in part.
+    #[inline]
+    pub fn is_within_message(&self) -> bool {
+        self.cut > 0
+    }
+
+    /// Makes the first packet as small as the rules allow, and returns its size.
+    pub fn shorten_first(&mut self) -> usize {
+        let Some(first) = self.sizes.front_mut() else { return 0 };
+        if *first < 2 * MIN_PACKET {
+            return *first;
+        }
+        *first -= MIN_PACKET;
+        self.sizes.push_front(MIN_PACKET);
+        MIN_PACKET
     }
 
     /// Whether everything was sent.
@@ -114,13 +152,54 @@ impl Packets {
     /// Drops the first `count` packets, and returns their total size.
     pub fn sent(&mut self, count: usize) -> usize {
         let len = self.sizes.drain(..count).sum();
+        self.advance(len);
+        len
+    }
+
+    /// Drops the packets in the first `len` bytes. False if those end within a packet.
+    pub fn sent_bytes(&mut self, len: usize) -> bool {
+        let mut left = len;
+        while let Some(size) = self.sizes.pop_front_if(|size| *size <= left) {
+            left -= size;
+        }
+        self.advance(len - left);
+        left == 0
+    }
+
+    fn advance(&mut self, len: usize) {
         self.sent += len;
         if self.sizes.is_empty() {
             self.bytes.clear();
             self.sent = 0;
         }
-        len
     }
+
+    /// The most bytes in the next packet of a message that has `left`.
+    #[inline]
+    fn limit(&self, left: usize) -> usize {
+        match self.to_line {
+            None => self.packet,
+            // A full packet would leave one word before the line, too little for a packet that is not the last.
+            Some(to_line) if to_line == self.packet + WORD && left > to_line => {
+                if self.packet > MIN_PACKET {
+                    self.packet - WORD
+                } else {
+                    to_line
+                }
+            }
+            Some(to_line) => self.packet.min(to_line),
+        }
+    }
+}
+
+/// The bytes of a padded message whose payload has `len`.
+pub(crate) fn padded_len(len: usize) -> usize {
+    WORD + len.next_multiple_of(WORD)
+}
+
+/// Whether a padded message that starts at `position` ends where no other can start: one word before a line.
+pub(crate) fn strands(position: usize, len: usize) -> bool {
+    (position + padded_len(len)) % LINE == LINE - WORD
 }
 
 /// The error for a message that has no payload and should have one.

@@ -65,13 +65,13 @@ impl Network {
     /// `headers` is what IP and the transport add to a packet, and `granule` what the FPGA pads it to.
     pub(crate) fn fpga_frame(&self, node: Node, headers: usize, granule: usize) -> Result<usize, StartError> {
         let mtu = self.mtu(node)?;
-        let packet = self.max_fpga_payload.saturating_add(WORD).clamp(MIN_PACKET, MAX_PACKET);
-        let needed = packet.next_multiple_of(granule) + headers;
+        let needed = self.needed_mtu(headers, granule);
         let room = mtu.saturating_sub(headers);
         if mtu >= needed {
             return Ok(room);
         }
-        let (payload, fits) = (self.max_fpga_payload, (room / granule * granule).saturating_sub(WORD));
+        let payload = self.members[self.local].max_segment_size;
+        let fits = (room / granule * granule).saturating_sub(WORD);
         Err(self.unusable(
             node,
             format!(
@@ -80,7 +80,16 @@ impl Network {
             ),
         ))
     }
+
+    /// The least MTU that carries the packets of an FPGA to this rank (P6).
+    pub(crate) fn needed_mtu(&self, headers: usize, granule: usize) -> usize {
+        let message = self.members[self.local].max_segment_size.saturating_add(WORD);
+        message.clamp(MIN_PACKET, MAX_PACKET).next_multiple_of(granule) + headers
+    }
 }
+
+/// The MTU of a switch or a port that nobody has configured.
+pub(crate) const USUAL_MTU: usize = 1500;
 
 /// What a failed system call means for a link.
 pub(crate) fn link_error(error: impl Into<io::Error>) -> LinkError {

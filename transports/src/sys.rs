@@ -7,20 +7,44 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::c_int;
-use socket2::{MsgHdr, SockAddr, SockAddrStorage, SockRef};
+use socket2::{MsgHdr, SockAddr, SockRef};
 use zerocopy::IntoBytes;
 
 /// The most records that one [`send_records`] hands over.
 const RECORDS: usize = 64;
 
+/// The most reads that one [`receive_many`] makes.
+pub(crate) const ARRIVALS: usize = 32;
+
 /// What the kernel knows of a TCP connection's sending side.
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct TcpInfo {
     /// Whether the connection can still send.
     pub open: bool,
+    /// Whether the handshake agreed on timestamps.
+    pub timestamps: bool,
+    /// Whether it agreed on selective acknowledgements.
+    pub sack: bool,
+    /// The shift of the peer's window. Zero if it is not scaled.
+    pub window_scale: u8,
     /// The largest segment.
     pub segment: usize,
     /// The peer's window, counted from the first byte that it has not acknowledged.
     pub window: usize,
+    /// The bytes that it has acknowledged.
+    pub acknowledged: u64,
+    /// The segments that it has sent, with data or without.
+    pub segments_received: u32,
+    /// The segments that have been sent and are not acknowledged.
+    pub in_flight: u32,
+    /// Those of them that have been sent again.
+    pub in_flight_again: u32,
+    /// Without SACK: the duplicate acknowledgements of the first of them.
+    pub duplicate_acks: u32,
+    /// The segments that have been sent again since the start.
+    pub retransmissions: u32,
+    /// The retransmission timeouts since the peer last acknowledged anything new.
+    pub timeouts: u8,
 }
 
 /// What one read of a UDP socket gave: datagrams from one source, end to end.
@@ -39,7 +63,6 @@ pub(crate) struct Arrival {
 /// Reads `TCP_INFO`.
 pub(crate) fn tcp_info(socket: impl AsFd) -> io::Result<TcpInfo> {
     // Offsets in `struct tcp_info` of linux/tcp.h, and states from net/tcp_states.h.
-    const SND_MSS: usize = 16;
     const SND_WND: usize = 228;
     const CLOSE: u8 = 7;
     let mut info = [0u8; SND_WND + 4];
@@ -48,8 +71,22 @@ pub(crate) fn tcp_info(socket: impl AsFd) -> io::Result<TcpInfo> {
             "this kernel does not report a TCP peer's window; Linux 5.4 or later does",
         ));
     }
-    let field = |at: usize| u32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]) as usize;
-    Ok(TcpInfo { open: info[0] != CLOSE, segment: field(SND_MSS), window: field(SND_WND) })
+    let field = |at: usize| u32::from_ne_bytes(std::array::from_fn(|byte| info[at + byte]));
+    Ok(TcpInfo {
+        open: info[0] != CLOSE,
+        timeouts: info[2],
+        timestamps: info[5] & 1 != 0,
+        sack: info[5] & 2 != 0,
+        window_scale: if cfg!(target_endian = "little") { info[6] & 15 } else { info[6] >> 4 },
+        segment: field(16) as usize,
+        in_flight: field(24),
+        duplicate_acks: field(28),
+        in_flight_again: field(36),
+        retransmissions: field(100),
+        acknowledged: u64::from_ne_bytes(std::array::from_fn(|byte| info[120 + byte])),
+        segments_received: field(140),
+        window: field(SND_WND) as usize,
+    })
 }
 
 /// The user at the other end of a Unix socket (`SO_PEERCRED`).
@@ -78,11 +115,11 @@ pub(crate) fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_
 
 /// Writes each record so that TCP never joins it to the next (`MSG_EOR`), in one system call.
 ///
-/// Returns how many records the kernel took, and how many bytes: the last may be short.
+/// Returns how many bytes the kernel took.
 pub(crate) fn send_records<'a>(
     socket: impl AsFd,
     records: impl Iterator<Item = &'a [u8]>,
-) -> io::Result<(usize, usize)> {
+) -> io::Result<usize> {
     let mut slices = [const { MaybeUninit::<libc::iovec>::uninit() }; RECORDS];
     let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; RECORDS];
     let mut count = 0;
@@ -100,7 +137,7 @@ pub(crate) fn send_records<'a>(
         check(unsafe { libc::sendmmsg(fd, messages.as_mut_ptr().cast(), count, flags as _) })? as usize;
     // SAFETY: `sent` is at most `count`.
     let bytes = messages[..sent].iter().map(|message| unsafe { message.assume_init_ref() }.msg_len as usize);
-    Ok((sent, bytes.sum()))
+    Ok(bytes.sum())
 }
 
 /// Sends `bytes` as datagrams of `segment` bytes, the last perhaps shorter, in one system call.
@@ -131,22 +168,88 @@ pub(crate) fn send_datagrams(
 
 /// Reads one datagram, or several that the kernel has joined (`UDP_GRO`).
 pub(crate) fn receive_datagrams(socket: impl AsFd, into: &mut [u8]) -> io::Result<Arrival> {
-    let mut name = SockAddrStorage::zeroed();
-    // SAFETY: zeros are a valid `msghdr`.
-    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    let mut slice = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-    let mut control = [0u64; 8];
-    (message.msg_name, message.msg_namelen) = ((&raw mut name).cast(), size_of_val(&name) as _);
-    (message.msg_iov, message.msg_iovlen) = (&raw mut slice, 1);
-    (message.msg_control, message.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(&control) as _);
+    let mut envelope = MaybeUninit::uninit();
+    let mut message = Envelope::address(&mut envelope, into);
     // SAFETY: each pointer in `message` is to live memory of the length given beside it.
     let len = check(unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut message, 0) } as c_int)? as usize;
-    // SAFETY: the kernel has written an address of this length to `name`.
-    let source = unsafe { SockAddr::new(name, message.msg_namelen) }.as_socket();
+    // SAFETY: the kernel has filled it in.
+    Ok(unsafe { arrival(&message, len) })
+}
+
+/// Does what [`receive_datagrams`] does for each of `slots`, in one system call, for as long as datagrams wait.
+#[inline]
+pub(crate) fn receive_many<'a>(
+    socket: impl AsFd,
+    slots: impl Iterator<Item = &'a mut [u8]>,
+    arrivals: &mut Vec<Arrival>,
+) -> io::Result<()> {
+    arrivals.clear();
+    let mut envelopes = [const { MaybeUninit::uninit() }; ARRIVALS];
+    let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; ARRIVALS];
+    let mut count = 0;
+    for ((message, envelope), slot) in messages.iter_mut().zip(&mut envelopes).zip(slots) {
+        message.write(libc::mmsghdr { msg_hdr: Envelope::address(envelope, slot), msg_len: 0 });
+        count += 1;
+    }
+    let (fd, no_timeout) = (socket.as_fd().as_raw_fd(), std::ptr::null_mut());
+    // SAFETY: the first `count` messages are initialised, and point to envelopes and slots that outlive the call.
+    let read = check(unsafe { libc::recvmmsg(fd, messages.as_mut_ptr().cast(), count, 0, no_timeout) })?;
+    for message in &messages[..read as usize] {
+        // SAFETY: `read` is at most `count`, and the kernel has filled in that many.
+        arrivals.push(unsafe {
+            let message = message.assume_init_ref();
+            arrival(&message.msg_hdr, message.msg_len as usize)
+        });
+    }
+    Ok(())
+}
+
+/// What the kernel needs and tells about one read, besides its bytes.
+struct Envelope {
+    slice: libc::iovec,
+    /// Either family's address fits, and starts with the family.
+    source: libc::sockaddr_in6,
+    control: [u64; 6],
+}
+
+impl Envelope {
+    /// A message that points to `into` and to `place`, which must stay where they are until it has been used.
+    #[inline]
+    fn address(place: &mut MaybeUninit<Self>, into: &mut [u8]) -> libc::msghdr {
+        // SAFETY: zeros are valid for both types.
+        let (envelope, mut message): (Self, libc::msghdr) = unsafe { std::mem::zeroed() };
+        let envelope = place.write(envelope);
+        envelope.slice = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        message.msg_iov = &raw mut envelope.slice;
+        message.msg_iovlen = 1;
+        message.msg_name = (&raw mut envelope.source).cast();
+        message.msg_namelen = size_of_val(&envelope.source) as _;
+        message.msg_control = envelope.control.as_mut_ptr().cast();
+        message.msg_controllen = size_of_val(&envelope.control) as _;
+        message
+    }
+}
+
+/// Describes a read of `len` bytes.
+///
+/// # Safety
+///
+/// `message` comes from [`Envelope::address`], its envelope is alive, and the kernel has filled it in.
+#[inline]
+unsafe fn arrival(message: &libc::msghdr, len: usize) -> Arrival {
+    // SAFETY: the envelope's address is initialised, and is large and aligned enough for both types.
+    let (v4, v6) = unsafe {
+        (*message.msg_name.cast::<libc::sockaddr_in>(), *message.msg_name.cast::<libc::sockaddr_in6>())
+    };
+    let source = match c_int::from(v4.sin_family) {
+        libc::AF_INET => Some((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into()),
+        libc::AF_INET6 => Some((v6.sin6_addr.s6_addr, u16::from_be(v6.sin6_port)).into()),
+        _ => None,
+    };
     let mut arrival = Arrival { len, segment: len.max(1), source, drops: 0 };
-    // SAFETY: the kernel has filled `control` with well-formed entries, and the two that are read hold an int.
+    // SAFETY: the kernel has filled the control data with well-formed entries, and the two that are read hold an int.
     unsafe {
-        let mut entry = libc::CMSG_FIRSTHDR(&message);
+        let mut entry = libc::CMSG_FIRSTHDR(message);
         while !entry.is_null() {
             let value = libc::CMSG_DATA(entry).cast::<u32>();
             match ((*entry).cmsg_level, (*entry).cmsg_type) {
@@ -154,10 +257,10 @@ pub(crate) fn receive_datagrams(socket: impl AsFd, into: &mut [u8]) -> io::Resul
                 (libc::SOL_SOCKET, libc::SO_RXQ_OVFL) => arrival.drops = value.read_unaligned(),
                 _ => {}
             }
-            entry = libc::CMSG_NXTHDR(&message, entry);
+            entry = libc::CMSG_NXTHDR(message, entry);
         }
     }
-    Ok(arrival)
+    arrival
 }
 
 /// How many datagrams the socket has dropped so far (`SO_MEMINFO`).
@@ -169,7 +272,7 @@ pub(crate) fn drops(socket: impl AsFd) -> io::Result<u32> {
 }
 
 /// Reads a socket option, and returns its length.
-fn option(socket: impl AsFd, level: c_int, name: c_int, value: &mut [u8]) -> io::Result<usize> {
+pub(crate) fn option(socket: impl AsFd, level: c_int, name: c_int, value: &mut [u8]) -> io::Result<usize> {
     let mut len = value.len() as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes, which is the size of `value`.
     check(unsafe {

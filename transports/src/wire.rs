@@ -1,7 +1,7 @@
 //! The transports' own parsers, for programs that read packets from a capture.
 
 pub use crate::greeting::Greeting;
-pub use crate::packets::{MAX_PACKET, MIN_PACKET};
+pub use crate::packets::{LINE, MAX_PACKET, MIN_PACKET};
 
 /// Datagrams of the transport `udp` (D4, D8).
 pub mod udp {

@@ -237,15 +237,14 @@ pub fn network([cpu, fpga]: [SocketAddr; 2]) -> Network {
     Network {
         local: 0,
         members: vec![
-            Member { kind: RankKind::Cpu, address: cpu },
-            Member { kind: RankKind::Fpga, address: fpga },
+            Member { kind: RankKind::Cpu, address: cpu, max_segment_size: BATCH },
+            Member { kind: RankKind::Fpga, address: fpga, max_segment_size: BATCH },
         ],
         timeout: Duration::from_secs(10),
         linger: Duration::ZERO,
         settle: Duration::ZERO,
         tcp_build: None,
         rx_buffer_count: 64,
-        max_fpga_payload: BATCH,
         pacing_rate: u64::MAX,
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::call::Op;
+use accl_protocol::failure::Failure;
 use accl_protocol::eager_limit::Disagreement;
 use accl_protocol::group::{Collective, Group};
 use accl_protocol::header::Stamp;
@@ -37,6 +38,7 @@ impl Shared {
         let unseen = engine.requests.take_unseen_failure();
         let core = &mut engine.core;
         let failure = core.last_failure.take().filter(|(issued, _)| *issued == core.recorder.issued());
+        let has_failed = failure.is_some();
         let (limit, mismatch) = match failure {
             Some((_, failed)) => {
                 self.part_after_failure(&mut engine, Notice::Failed(failed));
@@ -51,11 +53,15 @@ impl Shared {
         requests.advance(core);
         sleepers.ring();
         core.transport.close(limit);
+        let undelivered = core.transport.undelivered().filter(|_| !has_failed).map(|(node, cause)| {
+            let failure = Failure::new(node, format!("delivering to rank {node}"), cause.into());
+            Error::failed(failure).within(format_args!("rank {}: close", self.local))
+        });
         let unwritten = core.recorder.is_timeline().then(|| core.write_record().err()).flatten();
         requests::settle(&mut engine);
         self.stop_background(engine);
         drop(self.signal_thread.lock().take());
-        unseen.or(mismatch).or(unwritten).map_or(Ok(()), Err)
+        unseen.or(mismatch).or(undelivered).or(unwritten).map_or(Ok(()), Err)
     }
 
     /// Tells every CPU rank why this one leaves, and gives the cause time to reach those that it

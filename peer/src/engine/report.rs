@@ -12,6 +12,7 @@ use accl_protocol::roster::Roster;
 use accl_protocol::schedule::{Algorithm, FirmwareAlgorithm, Plan};
 use accl_protocol::settings::Fault;
 use accl_protocol::words::Ranks;
+use accl_transports::Symptom;
 
 use super::notices::{Waiting, other_cpus};
 use super::{Core, Run};
@@ -19,7 +20,7 @@ use super::{Core, Run};
 /// How many steps or ranks a report lists.
 const LISTED: usize = 8;
 
-/// How many other ranks' waits it quotes.
+/// How many other ranks' waits, and how many causes on the links, it quotes.
 const CHAINED: usize = 3;
 
 /// Names the rank, its communicator if that is not in world order, and the call.
@@ -55,11 +56,16 @@ pub(super) fn stall(core: &mut Core, run: &Run) -> String {
             let _ = write!(text, ". Rank {rank} has sent what this step cannot use: {held}");
         }
     }
-    for sentence in others(core, &roster, awaited) {
+    for sentence in others(core, &roster, awaited.clone()) {
         let _ = write!(text, ". {sentence}");
     }
     if roster.has_fpga() && run.machine.is_some() {
-        let _ = write!(text, ". Likely causes: {}", suspects(core, &roster, run).join("; "));
+        let (mut causes, hints) = symptoms(core, &roster, &awaited);
+        if causes.is_empty() {
+            causes = suspects(core, &roster, run);
+            causes.splice(1..1, hints);
+        }
+        let _ = write!(text, ". Likely causes: {}", causes.join("; "));
     }
     text
 }
@@ -108,6 +114,25 @@ fn others(core: &Core, roster: &Roster, awaited: Vec<Node>) -> Vec<String> {
 
 fn is_in_world_order(roster: &Roster) -> bool {
     roster.seats().iter().enumerate().all(|(rank, seat)| seat.node == rank)
+}
+
+/// What the links to FPGAs show: the causes, and the hints. Those of the nodes that are `awaited` come first.
+fn symptoms(core: &mut Core, roster: &Roster, awaited: &[Node]) -> (Vec<String>, Vec<String>) {
+    let mut fpgas: Vec<_> = (0..roster.size()).filter(|&rank| roster.is_fpga(rank)).collect();
+    fpgas.sort_by_key(|&rank| !awaited.contains(&roster.seats()[rank].node));
+    let (mut causes, mut hints) = (Vec::new(), Vec::new());
+    for (index, rank) in fpgas.into_iter().enumerate() {
+        for symptom in core.transport.diagnose(roster.seats()[rank].node) {
+            match symptom {
+                Symptom::Cause(text) => causes.push(format!("FPGA rank {rank} {text}")),
+                // The others' would be much the same.
+                Symptom::Hint(text) if index == 0 => hints.push(format!("FPGA rank {rank} {text}")),
+                Symptom::Hint(_) => {}
+            }
+        }
+    }
+    causes.truncate(CHAINED);
+    (causes, hints)
 }
 
 /// The faults that no rank can rule out before a call.

@@ -82,7 +82,12 @@ impl<C: Connections> Listening for Starting<C> {
         }
         // A card drops what arrives before its queue pair is connected.
         exchange(&vec![&[][..]; cpus.len()])?;
-        Ok(Box::new(Rdma { network, connections: Some(connections), control, running: cpus }))
+        let mut rdma = Rdma { network, connections: Some(connections), control, running: cpus };
+        // A card's endpoint is its sign of life, and its host calls initialize() after exchanging them (N4).
+        if rdma.network.others(RankKind::Fpga).next().is_some() {
+            rdma.serve(rdma.network.settle, |_| false);
+        }
+        Ok(Box::new(rdma))
     }
 }
 

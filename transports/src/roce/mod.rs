@@ -29,7 +29,8 @@ use crate::inbox::Inbox;
 use crate::packets::MAX_PACKET;
 use crate::rdma::{self, Connections, Dialect, Peer, QueuePair, ROCE_PORT, Settings};
 use crate::route::{link_error, no_link};
-use crate::udp::port::{Port, READ};
+use crate::udp::batch::Batch;
+use crate::udp::port::Port;
 use crate::{Listening, Network, StartError, Watch, sys};
 
 /// The number of the queue pair for rank 0. The lowest numbers are for management.
@@ -39,7 +40,7 @@ const FIRST_QUEUE_PAIR: u32 = 0x100;
 const MIN_MTU: usize = 256;
 
 /// The most reads in one call, so that a flood cannot hold the caller.
-const READS: usize = 256;
+const READS: usize = 64;
 
 /// Binds this rank's addresses. Nothing is sent before [`Listening::connect`].
 ///
@@ -60,7 +61,9 @@ struct Roce {
     /// By node: this rank's queue pair, and whether it has been given out.
     ends: Vec<(QueuePair, bool)>,
     links: Vec<Option<Box<Link>>>,
-    scratch: Vec<u8>,
+    batch: Batch,
+    /// The nodes that the latest batch was from.
+    senders: Vec<Node>,
     epoch: Instant,
     /// Whether an acknowledgement may be waiting for an idle moment.
     owing: bool,
@@ -95,7 +98,8 @@ impl Roce {
             address,
             links: ends.iter().map(|_| None).collect(),
             ends,
-            scratch: vec![0; READ],
+            batch: Batch::new(),
+            senders: Vec::with_capacity(sys::ARRIVALS),
             epoch: Instant::now(),
             owing: false,
             dropped: Dropped::default(),
@@ -124,8 +128,8 @@ impl Roce {
 
     /// Reads once, and sends what that calls for. False if there was nothing.
     fn receive(&mut self) -> bool {
-        let arrival = match sys::receive_datagrams(&*self.port.socket, &mut self.scratch) {
-            Ok(arrival) => arrival,
+        match self.batch.read(&self.port) {
+            Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 if std::mem::take(&mut self.owing) {
                     self.links.iter_mut().flatten().for_each(|link| link.reply(true));
@@ -137,22 +141,30 @@ impl Roce {
                 self.links.iter_mut().flatten().for_each(|link| link.inbox().end(cause.clone()));
                 return false;
             }
-        };
-        let Some(SocketAddr::V4(from)) = arrival.source else { return true };
-        let (now, mut sender) = (self.epoch.elapsed(), None);
-        for datagram in self.scratch[..arrival.len].chunks(arrival.segment) {
-            let handled =
-                Packet::decode(datagram).ok_or("it is not of a reliable connection").and_then(|packet| {
-                    let node = packet.queue_pair.wrapping_sub(FIRST_QUEUE_PAIR) as Node;
-                    let link =
-                        self.links.get_mut(node).and_then(Option::as_mut).ok_or("it is for no queue pair")?;
-                    link.connection.handle(from, datagram, packet, now).map(|()| sender = Some(node))
-                });
-            if let Err(reason) = handled {
-                self.dropped.log(format_args!("a packet from {from}, since {reason}"));
+        }
+        let now = self.epoch.elapsed();
+        for (arrival, bytes) in self.batch.arrivals() {
+            let Some(SocketAddr::V4(from)) = arrival.source else { continue };
+            for datagram in bytes.chunks(arrival.segment) {
+                let handled =
+                    Packet::decode(datagram).ok_or("it is not of a reliable connection").and_then(|packet| {
+                        let node = packet.queue_pair.wrapping_sub(FIRST_QUEUE_PAIR) as Node;
+                        let link = self
+                            .links
+                            .get_mut(node)
+                            .and_then(Option::as_mut)
+                            .ok_or("it is for no queue pair")?;
+                        link.connection.handle(from, datagram, packet, now).map(|()| node)
+                    });
+                match handled {
+                    Ok(node) if self.senders.contains(&node) => {}
+                    Ok(node) => self.senders.push(node),
+                    Err(reason) => self.dropped.log(format_args!("a packet from {from}, since {reason}")),
+                }
             }
         }
-        if let Some(link) = sender.and_then(|node| self.links[node].as_mut()) {
+        for node in self.senders.drain(..) {
+            let Some(link) = &mut self.links[node] else { continue };
             self.owing = true;
             link.reply(false);
             if link.connection.requester.is_repeating() {

@@ -1,4 +1,4 @@
-//! Dialling one rank until it answers (T1, T7).
+//! Dialling one CPU rank until it answers (T1, T7).
 
 use std::io::{self, Write};
 use std::net::TcpStream;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
-use accl_protocol::settings::RankKind;
+use socket2::Socket;
 
-use super::door::{FirstWord, bound_socket};
+use super::door::{FirstWord, bind, new_socket};
 use crate::greeting::Greeting;
 use crate::route::patience;
 use crate::{Network, StartError, Watch};
@@ -63,15 +63,14 @@ impl Dial {
         let now = Instant::now();
         self.state = match std::mem::replace(&mut self.state, State::Resting { until: now }) {
             State::Resting { until } if now < until => State::Resting { until },
-            State::Resting { .. } => State::Connecting { word: self.begin(network)?, until: now + TRY },
-            State::Connecting { word, until } => match (word.socket.take_error()?, word.socket.peer_addr()) {
-                (Some(error), _) => return Err(error.into()),
-                (None, Err(_)) if now < until => State::Connecting { word, until },
-                (None, Err(_)) => return Err(io::Error::other("it did not answer").into()),
-                (None, Ok(_)) if network.members[self.node].kind == RankKind::Fpga => {
-                    return Ok(Some(word.socket));
-                }
-                (None, Ok(_)) => {
+            State::Resting { .. } => {
+                let word = begin(new_socket(network.address())?, network, self.node)?;
+                State::Connecting { word, until: now + TRY }
+            }
+            State::Connecting { word, until } => match is_connected(&word.socket)? {
+                false if now < until => State::Connecting { word, until },
+                false => return Err(io::Error::other("it did not answer").into()),
+                true => {
                     (&*word.socket).write_all(&Greeting::encode(network, self.node))?;
                     self.outcome = "something listens there, but did not return this rank's greeting".into();
                     State::Greeted(word)
@@ -90,19 +89,25 @@ impl Dial {
         };
         Ok(None)
     }
+}
 
-    fn begin(&self, network: &Network) -> io::Result<FirstWord> {
-        let mut from = network.address();
-        from.set_port(0);
-        let socket = bound_socket(from)?;
-        // From a rank's port, the dial could connect to itself, or be mistaken for that rank.
-        let source = socket.local_addr()?.as_socket();
-        if network.members.iter().any(|member| Some(member.address) == source) {
-            return Err(io::Error::other("the kernel offered a rank's own port to dial from"));
-        }
-        match socket.connect(&network.members[self.node].address.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => FirstWord::new(socket.into()),
-        }
+/// Starts to connect `socket` to `node`, from this rank's IP address.
+pub(super) fn begin(socket: Socket, network: &Network, node: Node) -> io::Result<FirstWord> {
+    let mut from = network.address();
+    from.set_port(0);
+    bind(&socket, from)?;
+    // From a rank's port, the dial could connect to itself, or be mistaken for that rank.
+    let source = socket.local_addr()?.as_socket();
+    if network.members.iter().any(|member| Some(member.address) == source) {
+        return Err(io::Error::other("the kernel offered a rank's own port to dial from"));
     }
+    match socket.connect(&network.members[node].address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => FirstWord::new(socket.into()),
+    }
+}
+
+/// Whether a connection that was begun is open. Fails if it never will be.
+pub(super) fn is_connected(socket: &TcpStream) -> io::Result<bool> {
+    socket.take_error()?.map_or(Ok(socket.peer_addr().is_ok()), Err)
 }

@@ -57,7 +57,10 @@ pub(super) struct FirstWord {
 
 impl Door {
     pub fn open(address: SocketAddr) -> io::Result<Self> {
-        let socket = bound_socket(address)?;
+        let socket = new_socket(address)?;
+        bind(&socket, address)?;
+        // A card's SYN shows how it was built (N2).
+        sys::set_option(&socket, libc::IPPROTO_TCP, libc::TCP_SAVE_SYN, 1)?;
         socket.listen(BACKLOG)?;
         Ok(Self {
             listener: Arc::new(socket.into()),
@@ -201,12 +204,15 @@ impl FirstWord {
     }
 }
 
-/// A socket at `address` that does not block, and does not keep a rank from listening at its port.
-pub(super) fn bound_socket(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+pub(super) fn new_socket(address: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(address), Type::STREAM, None)
+}
+
+/// Puts `socket` at `address`, so that it does not block, and does not keep a rank from listening at its port.
+pub(super) fn bind(socket: &Socket, address: SocketAddr) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
     socket.set_reuse_address(true)?;
-    socket.bind(&address.into())?;
-    Ok(socket)
+    socket.bind(&address.into())
 }
 
 fn ranks_at(network: &Network, ip: IpAddr) -> impl Iterator<Item = Node> {

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::{Shutdown, TcpStream};
 use std::time::{Duration, Instant};
 
+use accl_protocol::links::LinkError;
 use accl_protocol::settings::RankKind;
 
 use super::cpu::CpuLink;
@@ -11,38 +12,48 @@ use super::dial::Dial;
 use super::door::Identity;
 use super::{Link, Tcp};
 use crate::greeting::Greeting;
-use crate::packets::Sender;
 use crate::route::patience;
 use crate::{Listening, StartError, Transport, Watch, sys};
+
+/// How long a card's connections outlast its last acknowledgement. It may send that twice, and the kernel
+/// would answer the second with a reset (N7).
+const LAST_ACKS: Duration = Duration::from_millis(100);
 
 impl Listening for Tcp {
     fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
         let began = Instant::now();
         let local = self.network.local;
         let lower = self.network.others(RankKind::Cpu).filter(|&node| node < local);
-        let fpgas = (0..self.links.len()).filter(|&node| matches!(self.links[node], Link::Fpga(_)));
-        let mut dials: Vec<_> = lower.chain(fpgas).map(Dial::new).collect();
+        let mut dials: Vec<_> = lower.map(Dial::new).collect();
         loop {
             self.answer(true)?;
             for mut dial in std::mem::take(&mut dials) {
-                match (dial.advance(&self.network)?, &mut self.links[dial.node]) {
-                    (None, _) => dials.push(dial),
-                    (Some(socket), Link::Fpga(link)) => {
-                        link.dialled(socket)
-                            .map_err(|error| self.network.unusable(dial.node, error.to_string()))?;
-                    }
-                    (Some(socket), link) => {
-                        *link = Link::Cpu(CpuLink::new(socket, self.network.is_neighbour(dial.node)))
+                match dial.advance(&self.network)? {
+                    None => dials.push(dial),
+                    Some(socket) => {
+                        self.links[dial.node] =
+                            Link::Cpu(CpuLink::new(socket, self.network.is_neighbour(dial.node)))
                     }
                 }
             }
+            for (node, link) in self.links.iter_mut().enumerate() {
+                if let Link::Fpga(link) = link {
+                    link.dial(&self.network)
+                        .map_err(|error| self.network.unusable(node, error.to_string()))?;
+                }
+            }
+            let cards = self.links.iter().enumerate().filter_map(|(node, link)| match link {
+                Link::Fpga(link) => Some((node, link)),
+                _ => None,
+            });
+            let unreached = cards.clone().filter_map(|(node, link)| Some((node, link.unreached()?)));
             let unheard = self
                 .network
                 .others(RankKind::Cpu)
                 .filter(|&node| node > local && matches!(self.links[node], Link::None));
             let unheard = unheard.map(|node| (node, "it did not dial this rank; is it running?"));
             let Some((node, reason)) =
-                dials.iter().map(|dial| (dial.node, &*dial.outcome)).chain(unheard).min()
+                dials.iter().map(|dial| (dial.node, &*dial.outcome)).chain(unreached).chain(unheard).min()
             else {
                 return Ok(self);
             };
@@ -52,6 +63,7 @@ impl Listening for Tcp {
             let mut watch = Watch::new(left);
             self.door.iter().for_each(|door| door.watch(&mut watch));
             dials.iter().for_each(|dial| dial.watch(&mut watch));
+            cards.for_each(|(_, link)| link.watch(false, &mut watch));
             watch.sleep();
         }
     }
@@ -62,7 +74,7 @@ impl Tcp {
     ///
     /// CPU ranks are awaited only while `starting`. One that dials later belongs to the next job.
     pub(super) fn answer(&mut self, starting: bool) -> Result<(), StartError> {
-        let Self { network, links, door: Some(door) } = self else { return Ok(()) };
+        let Self { network, links, door: Some(door), .. } = self else { return Ok(()) };
         let mut result = Ok(());
         door.answer(network, |identity, caller| match identity {
             Identity::Fpga(node) => {
@@ -102,74 +114,65 @@ impl Tcp {
         result
     }
 
-    /// Closes each link once its peer's kernel has everything, and links to FPGAs after the linger (T9, T10).
+    /// Closes each link once its peer's kernel has everything, and those to FPGAs last (T9, T10).
     pub(super) fn finish(&mut self, limit: Duration) {
         let began = Instant::now();
-        let mut delivered_at = None;
-        while self.links.iter().any(|link| !matches!(link, Link::None)) {
+        loop {
             self.progress();
             let waited = began.elapsed();
-            let expired = waited >= limit;
-            let mut fpgas_served = true;
+            let mut owing = false;
             for (node, link) in self.links.iter_mut().enumerate() {
-                let delivered = link.wind_down();
-                if expired && !delivered && delivered_at.is_none() {
-                    tracing::warn!("rank {node} has not taken all that was sent to it after {waited:?}");
+                let outcome = match link {
+                    Link::None => continue,
+                    Link::Cpu(link) => Ok(wind_down(link)),
+                    Link::Fpga(link) => link.wind_down(),
+                };
+                let untaken = || format!("it has not taken all that was sent to it after {waited:?}");
+                match (outcome, &*link) {
+                    (Ok(false), _) if waited < limit => {
+                        owing = true;
+                        continue;
+                    }
+                    (Ok(false), Link::Cpu(_)) => tracing::warn!("rank {node}: {}", untaken()),
+                    (Ok(false), _) => _ = self.undelivered.get_or_insert((node, LinkError::Lost(untaken()))),
+                    (Err(cause), _) => _ = self.undelivered.get_or_insert((node, cause)),
+                    (Ok(true), _) => {}
                 }
-                match link {
-                    Link::Cpu(_) if delivered || expired => *link = Link::None,
-                    Link::Fpga(_) => fpgas_served &= delivered || expired,
-                    _ => {}
-                }
-            }
-            let mut nap = patience(waited);
-            if fpgas_served {
-                let left =
-                    self.network.linger.saturating_sub(delivered_at.get_or_insert(Instant::now()).elapsed());
-                if left.is_zero() {
-                    self.links
-                        .iter_mut()
-                        .filter(|link| matches!(link, Link::Fpga(_)))
-                        .for_each(|link| *link = Link::None);
-                } else {
-                    nap = nap.min(left);
+                if matches!(link, Link::Cpu(_)) {
+                    *link = Link::None;
                 }
             }
-            if self.links.iter().all(|link| matches!(link, Link::None)) {
-                nap = Duration::ZERO;
+            if !owing {
+                break;
             }
-            std::thread::sleep(nap);
+            std::thread::sleep(patience(waited));
         }
+        if !self.cards.is_empty() && !self.network.address().ip().is_loopback() {
+            std::thread::sleep(LAST_ACKS);
+        }
+        let is_noticed = |link: &Link| matches!(link, Link::Fpga(link) if !link.silence());
+        if self.links.iter().any(is_noticed) {
+            std::thread::sleep(self.network.linger);
+        }
+        self.links.fill_with(|| Link::None);
+        self.cards.clear();
         self.door = None;
     }
 }
 
-impl Link {
-    /// Sends what waits and drops what arrives. True once closing could lose nothing more.
-    fn wind_down(&mut self) -> bool {
-        match self {
-            Self::None => true,
-            Self::Cpu(link) => {
-                link.reader.discard();
-                let flushed = link.flush();
-                if flushed == Ok(true) {
-                    // This fails only on a connection that is gone already.
-                    let _ = link.reader.socket.shutdown(Shutdown::Write);
-                }
-                // The FIN counts as one byte, and need not be awaited.
-                flushed.is_err() || (flushed == Ok(true) && acknowledged(&link.reader.socket, 1))
-            }
-            Self::Fpga(link) => {
-                link.readers.iter_mut().for_each(|reader| reader.discard());
-                let Some(segments) = &mut link.segments else { return true };
-                segments.flush().map_or(true, |flushed| flushed && acknowledged(&segments.socket, 0))
-            }
-        }
+/// Sends what waits and drops what arrives. True once closing could lose nothing more.
+fn wind_down(link: &mut CpuLink) -> bool {
+    link.reader.discard();
+    let flushed = link.flush();
+    if flushed == Ok(true) {
+        // This fails only on a connection that is gone already.
+        let _ = link.reader.socket.shutdown(Shutdown::Write);
     }
+    flushed.is_err() || (flushed == Ok(true) && acknowledged(&link.reader.socket))
 }
 
-/// Whether the peer has acknowledged all but `slack` bytes, or never will.
-fn acknowledged(socket: &TcpStream, slack: usize) -> bool {
-    !(sys::unacknowledged(socket).is_ok_and(|bytes| bytes > slack)
+/// Whether the peer has acknowledged all data, or never will. The FIN counts as one byte, and need not be awaited.
+fn acknowledged(socket: &TcpStream) -> bool {
+    !(sys::unacknowledged(socket).is_ok_and(|bytes| bytes > 1)
         && sys::tcp_info(socket).is_ok_and(|info| info.open))
 }

@@ -1,12 +1,11 @@
 //! ACCL over TCP, with FPGAs and between CPU ranks (T1 to T10).
 
+mod card;
 mod cpu;
 mod dial;
 mod door;
-mod fpga;
 mod life;
 mod reader;
-mod segments;
 
 use std::time::Duration;
 
@@ -15,13 +14,12 @@ use accl_protocol::header::Header;
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
 use accl_protocol::settings::RankKind;
 
+use self::card::CardLink;
 use self::cpu::CpuLink;
 use self::door::Door;
-use self::fpga::FpgaLink;
 use self::reader::Reader;
-use crate::packets::Sender;
 use crate::route::no_link;
-use crate::{Listening, Network, StartError, Transport, Watch};
+use crate::{Listening, Network, StartError, Symptom, Transport, Watch};
 
 /// The IPv4 and TCP headers on an FPGA's segments, which carry no options.
 const HEADERS: usize = 40;
@@ -39,7 +37,7 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
     let mut links: Vec<_> = network.members.iter().map(|_| Link::None).collect();
     for node in network.others(RankKind::Fpga) {
         network.fpga_frame(node, HEADERS, 1)?;
-        links[node] = Link::Fpga(FpgaLink::new());
+        links[node] = Link::Fpga(Box::new(CardLink::new(network, node)));
     }
     open(network, links)
 }
@@ -51,27 +49,32 @@ pub(crate) fn listen_among_cpus(network: &Network) -> Result<Box<dyn Listening>,
 
 fn open(network: &Network, links: Vec<Link>) -> Result<Box<dyn Listening>, StartError> {
     let door = Door::open(network.address()).map_err(|error| network.unbound(error))?;
-    Ok(Box::new(Tcp { network: network.clone(), links, door: Some(door) }))
+    let cards = (0..links.len()).filter(|&node| matches!(links[node], Link::Fpga(_))).collect();
+    Ok(Box::new(Tcp { network: network.clone(), links, cards, door: Some(door), undelivered: None }))
 }
 
 struct Tcp {
     network: Network,
     links: Vec<Link>,
+    /// The nodes whose links lead to FPGAs.
+    cards: Vec<Node>,
     /// Absent once the transport is closed.
     door: Option<Door>,
+    undelivered: Option<(Node, LinkError)>,
 }
 
 enum Link {
     None,
     Cpu(CpuLink),
-    Fpga(FpgaLink),
+    Fpga(Box<CardLink>),
 }
 
 impl Links for Tcp {
     fn send(&mut self, to: Node, header: &Header, payload: &[u8], _: Hint) -> Result<Taken, LinkError> {
         match self.links.get_mut(to) {
             Some(Link::Cpu(link)) => link.send(header, payload),
-            Some(Link::Fpga(FpgaLink { segments: Some(segments), .. })) => segments.send(header, payload),
+            Some(Link::Fpga(link)) if link.is_unmet() => self.send_first(to, header, payload),
+            Some(Link::Fpga(link)) => link.sender()?.send(&self.network, header, payload),
             _ => Err(no_link(to)),
         }
     }
@@ -79,14 +82,16 @@ impl Links for Tcp {
     fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
         match self.links.get_mut(to) {
             Some(Link::Cpu(link)) => link.flush(),
-            Some(Link::Fpga(FpgaLink { segments: Some(segments), .. })) => segments.flush(),
+            Some(Link::Fpga(link)) => link.sender()?.flush(),
             _ => Err(no_link(to)),
         }
     }
 
     fn recall(&mut self, to: Node) {
-        if let Some(Link::Cpu(link)) = self.links.get_mut(to) {
-            link.give_up();
+        match self.links.get_mut(to) {
+            Some(Link::Cpu(link)) => link.give_up(),
+            Some(Link::Fpga(link)) => _ = link.sender().map(|sender| sender.give_up()),
+            _ => {}
         }
     }
 
@@ -117,7 +122,9 @@ impl Transport for Tcp {
         let _ = self.answer(false);
         for (link, member) in self.links.iter_mut().zip(&self.network.members) {
             if let Link::Fpga(link) = link {
-                link.review(|| self.door.as_ref().is_some_and(|door| door.has_caller(member.address.ip())));
+                link.review(&self.network, || {
+                    self.door.as_ref().is_some_and(|door| door.has_caller(member.address.ip()))
+                });
             }
         }
     }
@@ -133,12 +140,36 @@ impl Transport for Tcp {
         }
     }
 
+    /// What a retransmission did to a card can be seen only while it happens (N8).
+    fn lossy(&self) -> bool {
+        self.cards.iter().any(|&node| matches!(&self.links[node], Link::Fpga(link) if link.needs_review()))
+    }
+
+    fn diagnose(&mut self, node: Node) -> Vec<Symptom> {
+        match self.links.get_mut(node) {
+            Some(Link::Fpga(link)) => link.diagnose(&self.network),
+            _ => Vec::new(),
+        }
+    }
+
     fn close(&mut self, limit: Duration) {
         self.finish(limit);
+    }
+
+    fn undelivered(&self) -> Option<(Node, LinkError)> {
+        self.undelivered.clone()
     }
 }
 
 impl Tcp {
+    /// Sends to an FPGA whose own dial may be waiting to be accepted.
+    #[cold]
+    fn send_first(&mut self, to: Node, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
+        self.progress();
+        let Link::Fpga(link) = &mut self.links[to] else { return Err(no_link(to)) };
+        link.sender()?.send(&self.network, header, payload)
+    }
+
     /// The connection that the current message from `node` is on.
     #[inline]
     fn reader(&mut self, node: Node) -> Result<&mut Reader, LinkError> {

@@ -1,28 +1,41 @@
 //! The socket that all FPGAs send to, and the links behind it (D1, D5).
 
 use std::io;
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
+use accl_protocol::header::WORD;
 use accl_protocol::links::LinkError;
 
+use super::HEADERS_V4;
+use super::batch::Batch;
 use super::paced::Paced;
-use super::port::{Port, READ};
+use super::port::Port;
 use super::reassembly::Reassembly;
+use crate::arp::{self, Neighbour};
 use crate::dropped::Dropped;
 use crate::inbox::Inbox;
+use crate::packets::MAX_PACKET;
 use crate::route::link_error;
 use crate::sys::{self, Arrival};
-use crate::{Network, Watch};
+use crate::{Network, Symptom, Watch};
 
 /// The most reads in one call, so that a flood cannot hold the caller.
-const READS: usize = 256;
+const READS: usize = 64;
+
+/// How often the ARP table is read while a card has given no sign of life, and how many looks share one request.
+const LOOK: Duration = Duration::from_millis(50);
+const LOOKS_PER_REQUEST: u32 = 10;
 
 pub(super) struct Fpgas {
     pub links: Vec<FpgaLink>,
     port: Port,
-    scratch: Vec<u8>,
+    own: IpAddr,
+    batch: Batch,
+    /// When the ARP table is next read, and how often it has been.
+    next_look: Instant,
+    looks: u32,
     pub dropped: Dropped,
 }
 
@@ -31,21 +44,35 @@ pub(super) struct FpgaLink {
     node: Node,
     address: SocketAddr,
     receiver: Reassembly,
+    /// The most bytes in a datagram that this host takes from it.
+    room: usize,
+    /// Whether the card was up before this rank had its port.
+    was_first: bool,
 }
 
 impl Fpgas {
-    pub fn new(port: Port) -> Self {
-        Self { links: Vec::new(), port, scratch: vec![0; READ], dropped: Dropped::default() }
+    pub fn new(port: Port, own: IpAddr) -> Self {
+        Self {
+            links: Vec::new(),
+            port,
+            own,
+            batch: Batch::new(),
+            next_look: Instant::now(),
+            looks: 0,
+            dropped: Dropped::default(),
+        }
     }
 
     /// Adds a link to `node`, over a route whose datagrams hold `room` bytes, and returns its index.
     pub fn add(&mut self, network: &Network, node: Node, room: usize) -> usize {
-        let sender = Paced::new(network, node, self.port.clone(), room);
+        let address = network.members[node].address;
         self.links.push(FpgaLink {
-            sender,
+            sender: Paced::new(network, node, self.port.clone(), room),
             node,
-            address: network.members[node].address,
-            receiver: Reassembly::new(),
+            address,
+            receiver: Reassembly::new(network.needed_mtu(HEADERS_V4, WORD)),
+            room,
+            was_first: matches!(Neighbour::look_up(self.own, address.ip()), Ok(Neighbour::Present)),
         });
         self.links.len() - 1
     }
@@ -59,78 +86,140 @@ impl Fpgas {
     #[inline]
     pub fn fill(&mut self, index: usize) -> &mut Inbox {
         for _ in 0..READS {
-            if self.inbox(index).ready() || !self.receive(Some(index)) {
+            if self.inbox(index).ready() || !self.receive() {
                 break;
             }
         }
         self.inbox(index)
     }
 
-    /// Moves what the socket holds to the links.
-    pub fn drain(&mut self) {
-        let emptied = (0..READS).any(|_| !self.receive(None));
+    /// Moves what the socket holds to the links, and looks for the cards that have not shown themselves.
+    pub fn progress(&mut self) {
+        let emptied = (0..READS).any(|_| !self.receive());
         // A drop that nothing follows shows in no datagram's count.
         if emptied && !self.links.is_empty() {
-            self.note_drops(self.drops());
+            note_drops(&mut self.links, sys::drops(&*self.port.socket).unwrap_or_default());
+        }
+        if self.awaits_sign() && self.next_look <= Instant::now() {
+            self.look_for_cards();
         }
     }
 
     pub fn watch(&self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
         watch.readable(&self.port.socket);
         self.links.iter().for_each(|link| link.sender.watch(watch));
+        if self.awaits_sign() {
+            watch.at_most(self.next_look.saturating_duration_since(Instant::now()));
+        }
         let mut awaited = self.links.iter().filter(|link| reading(link.node)).peekable();
-        // A drop raises no event, and is work for `drain`.
-        if awaited.peek().is_some() && (awaited.any(|link| link.receiver.inbox.ready()) || self.drops() > 0) {
+        // A drop raises no event, and is work for `progress`.
+        if awaited.peek().is_some()
+            && (awaited.any(|link| link.receiver.inbox.ready())
+                || sys::drops(&*self.port.socket).is_ok_and(|drops| drops > 0))
+        {
             watch.at_most(Duration::ZERO);
         }
     }
 
-    fn drops(&self) -> u32 {
-        sys::drops(&*self.port.socket).unwrap_or_default()
-    }
-
-    /// Reads once, straight into the inbox of the link that is `awaited`. False if there was nothing.
-    fn receive(&mut self, awaited: Option<usize>) -> bool {
-        let into = match awaited {
-            Some(index) => self.links[index].receiver.inbox.spare(READ),
-            None => &mut self.scratch,
-        };
-        let Arrival { len, segment, source, drops } = match sys::receive_datagrams(&*self.port.socket, into) {
-            Ok(arrival) => arrival,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
-            Err(error) => {
-                self.end_all(&link_error(error));
-                return false;
-            }
-        };
-        self.note_drops(drops);
-        let Some(index) = self.links.iter().position(|link| Some(link.address) == source) else {
-            // An empty one is a CPU rank's knock (D11).
-            if let Some(source) = source.filter(|_| len > 0) {
-                self.dropped.log(format_args!("a datagram from {source}, which is no rank"));
-            }
-            return true;
-        };
-        if awaited != Some(index) {
-            if let Some(other) = awaited {
-                self.scratch[..len].copy_from_slice(self.links[other].receiver.inbox.unfilled(len));
-            }
-            self.links[index].receiver.inbox.spare(len).copy_from_slice(&self.scratch[..len]);
+    /// What may have stopped the card of link `index`, the likeliest first.
+    pub fn diagnose(&self, index: usize) -> Vec<Symptom> {
+        let FpgaLink { sender, address, receiver, room, was_first, .. } = &self.links[index];
+        let mut symptoms = Vec::from_iter(arp::symptom(self.own, address.ip()));
+        if sender.is_settling() && symptoms.is_empty() {
+            symptoms.push(sender.settle.holding());
         }
-        self.links[index].receiver.admit(len, segment);
-        true
-    }
-
-    /// The kernel does not say whose datagrams it dropped, so no link can be trusted afterwards.
-    fn note_drops(&mut self, drops: u32) {
-        if drops > 0 {
-            self.end_all(&LinkError::Lost(format!(
-                "this rank's socket dropped {drops} datagrams; if its buffer was full, raise net.core.rmem_max"
+        if receiver.is_within_message() {
+            symptoms.push(Symptom::Cause(
+                "has stopped in the middle of a message, whose last datagrams were lost".into(),
+            ));
+        }
+        if receiver.largest == 0 && *was_first {
+            symptoms.push(Symptom::Hint(
+                "was up before this rank started, and what it sent until then is lost; start CPU ranks first"
+                    .into(),
+            ));
+        }
+        symptoms.extend(receiver.narrow_route().map(Symptom::Hint));
+        if receiver.largest == 0 && sender.has_sent {
+            symptoms.push(sender.settle.too_short());
+        }
+        if *room < MAX_PACKET {
+            symptoms.push(Symptom::Hint(format!(
+                "is on a route of MTU {}, which drops its datagrams if its host gives this rank a larger \
+                 max_segment_size than the cluster file does",
+                room + HEADERS_V4
             )));
         }
+        symptoms
     }
 
-    fn end_all(&mut self, cause: &LinkError) {
-        self.links.iter_mut().for_each(|link| link.receiver.inbox.end(cause.clone()));
+    fn awaits_sign(&self) -> bool {
+        self.links.iter().any(|link| link.sender.settle.awaits_sign())
     }
+
+    /// A card shows itself by ARP, and the kernel drops what waits for that too long (N4).
+    fn look_for_cards(&mut self) {
+        for link in self.links.iter_mut().filter(|link| link.sender.settle.awaits_sign()) {
+            let card = link.address.ip();
+            match Neighbour::look_up(self.own, card) {
+                Ok(Neighbour::Present | Neighbour::NotOnLink) => link.sender.settle.sign_of_life(),
+                // A request that cannot be sent shows as a card that does not answer.
+                Ok(_) if self.looks.is_multiple_of(LOOKS_PER_REQUEST) => _ = arp::solicit(self.own, card),
+                Ok(_) => {}
+                Err(error) => {
+                    tracing::warn!(
+                        "cannot read the ARP table, so rank {} is taken to be up: {error}",
+                        link.node
+                    );
+                    link.sender.settle.sign_of_life();
+                }
+            }
+        }
+        self.looks = self.looks.wrapping_add(1);
+        self.next_look = Instant::now() + LOOK;
+    }
+
+    /// Reads one batch into the links' inboxes. False if there was nothing.
+    fn receive(&mut self) -> bool {
+        let Self { links, batch, dropped, .. } = self;
+        match batch.read(&self.port) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            Err(error) => {
+                end_all(links, &link_error(error));
+                return false;
+            }
+        }
+        for (Arrival { segment, source, drops, .. }, bytes) in batch.arrivals() {
+            note_drops(links, drops);
+            match (links.iter_mut().find(|link| Some(link.address) == source), source) {
+                (Some(link), _) => {
+                    link.sender.settle.end();
+                    link.receiver.inbox.spare(bytes.len()).copy_from_slice(bytes);
+                    link.receiver.admit(bytes.len(), segment);
+                }
+                // An empty one is a CPU rank's knock (D11).
+                (None, Some(source)) if !bytes.is_empty() => {
+                    dropped.log(format_args!("a datagram from {source}, which is no rank"));
+                }
+                (None, _) => {}
+            }
+        }
+        true
+    }
+}
+
+/// The kernel does not say whose datagrams it dropped, so no link can be trusted afterwards.
+#[inline]
+fn note_drops(links: &mut [FpgaLink], drops: u32) {
+    if drops > 0 {
+        let cause = format!(
+            "this rank's socket dropped {drops} datagrams; if its buffer was full, raise net.core.rmem_max"
+        );
+        end_all(links, &LinkError::Lost(cause));
+    }
+}
+
+fn end_all(links: &mut [FpgaLink], cause: &LinkError) {
+    links.iter_mut().for_each(|link| link.receiver.inbox.end(cause.clone()));
 }

@@ -11,7 +11,7 @@ use crate::packets::{MAX_PACKET, Sender};
 
 /// An FPGA's datagrams (D3, D4). A packet longer than any is several, joined by offload.
 pub fn udp_fpga(input: &[u8]) {
-    let mut receiver = Reassembly::new();
+    let mut receiver = Reassembly::new(0);
     for packet in packets(input) {
         receiver.inbox.spare(packet.len()).copy_from_slice(packet);
         receiver.admit(packet.len(), packet.len().clamp(1, MAX_PACKET));

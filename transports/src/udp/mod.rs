@@ -1,5 +1,6 @@
 //! ACCL over UDP, with FPGAs and between CPU ranks (D1 to D11).
 
+pub(crate) mod batch;
 mod cpu;
 pub(crate) mod datagram;
 mod fpgas;
@@ -24,7 +25,7 @@ use crate::greeting::Greeting;
 use crate::inbox::Inbox;
 use crate::packets::Sender;
 use crate::route::{no_link, patience};
-use crate::{Listening, Network, StartError, Transport, Watch};
+use crate::{Listening, Network, StartError, Symptom, Transport, Watch};
 
 /// The IP and UDP headers.
 pub(crate) const HEADERS_V4: usize = 20 + 8;
@@ -50,7 +51,7 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
         links[node] =
             Link::Cpu(Box::new(link.map_err(|error| network.unusable(network.local, error.to_string()))?));
     }
-    let mut fpgas = Fpgas::new(shared);
+    let mut fpgas = Fpgas::new(shared, network.address().ip());
     for node in network.others(RankKind::Fpga) {
         links[node] = Link::Fpga(fpgas.add(network, node, network.fpga_frame(node, headers, WORD)?));
     }
@@ -150,7 +151,7 @@ impl Links for Udp {
 
 impl Transport for Udp {
     fn progress(&mut self) {
-        self.fpgas.iter_mut().for_each(Fpgas::drain);
+        self.fpgas.iter_mut().for_each(Fpgas::progress);
         for link in &mut self.links {
             if let Link::Cpu(link) = link {
                 link.drain();
@@ -170,6 +171,13 @@ impl Transport for Udp {
     /// Credit keeps CPU ranks from overrunning this one. Nothing holds an FPGA back.
     fn lossy(&self) -> bool {
         self.fpgas.as_ref().is_some_and(|fpgas| !fpgas.links.is_empty())
+    }
+
+    fn diagnose(&mut self, node: Node) -> Vec<Symptom> {
+        match (self.links.get(node), &self.fpgas) {
+            (Some(&Link::Fpga(index)), Some(fpgas)) => fpgas.diagnose(index),
+            _ => Vec::new(),
+        }
     }
 
     fn close(&mut self, limit: Duration) {

@@ -11,6 +11,7 @@ use socket2::SockAddr;
 use super::port::{Port, SEND_BYTES, SEND_DATAGRAMS};
 use crate::packets::{Packets, Sender};
 use crate::route::link_error;
+use crate::settle::Settle;
 use crate::{Network, Watch};
 
 /// What UDP, IPv4 and Ethernet add to a datagram on the wire, with the preamble and the gap after it.
@@ -18,6 +19,7 @@ const FRAMING: usize = 8 + 20 + 38;
 
 /// The sending side of a link to an FPGA.
 pub(super) struct Paced {
+    pub settle: Settle,
     port: Port,
     to: SockAddr,
     packets: Packets,
@@ -27,9 +29,11 @@ pub(super) struct Paced {
     /// When the next burst may leave.
     due: Instant,
     held_by: Option<Obstacle>,
+    pub has_sent: bool,
 }
 
 enum Obstacle {
+    Settle,
     Pace,
     Socket,
 }
@@ -38,6 +42,7 @@ impl Paced {
     /// A sender to `node`, over a route whose datagrams hold `room` bytes.
     pub fn new(network: &Network, node: Node, port: Port, room: usize) -> Self {
         Self {
+            settle: Settle::new(network.settle),
             port,
             to: network.members[node].address.into(),
             packets: Packets::new(room, true),
@@ -45,6 +50,7 @@ impl Paced {
             seconds_per_byte: 8.0 / network.pacing_rate.max(1) as f64,
             due: Instant::now(),
             held_by: None,
+            has_sent: false,
         }
     }
 
@@ -53,8 +59,14 @@ impl Paced {
         self.held_by = None;
     }
 
+    /// Whether a message waits for the end of `settle`.
+    pub fn is_settling(&self) -> bool {
+        !self.packets.is_empty() && !self.settle.is_over()
+    }
+
     pub fn watch(&self, watch: &mut Watch) {
         match self.held_by {
+            Some(Obstacle::Settle) => self.settle.watch(watch),
             Some(Obstacle::Pace) => watch.at_most(self.due.saturating_duration_since(Instant::now())),
             Some(Obstacle::Socket) => watch.writable(&self.port.socket),
             None => {}
@@ -87,6 +99,10 @@ impl Sender for Paced {
         self.held_by = None;
         loop {
             let Some(segment) = self.packets.sizes().next() else { return Ok(true) };
+            if self.settle.holds() {
+                self.held_by = Some(Obstacle::Settle);
+                return Ok(false);
+            }
             let now = Instant::now();
             if now < self.due {
                 self.held_by = Some(Obstacle::Pace);
@@ -100,6 +116,7 @@ impl Sender for Paced {
                 }
                 result => result.map_err(link_error)?,
             };
+            self.has_sent = true;
             let on_wire = self.packets.sent(count) + count * FRAMING;
             self.due = now + Duration::from_secs_f64(on_wire as f64 * self.seconds_per_byte);
         }

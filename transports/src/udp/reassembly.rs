@@ -3,9 +3,11 @@
 use accl_protocol::header::{Header, Kind, Stamp, WORD};
 use accl_protocol::links::LinkError;
 
+use super::HEADERS_V4;
 use super::port::READ;
 use crate::inbox::Inbox;
-use crate::packets::MAX_PACKET;
+use crate::packets::{self, MAX_PACKET};
+use crate::route::USUAL_MTU;
 
 /// The most bytes kept from one FPGA that the caller has not taken.
 const LIMIT: usize = 256 << 20;
@@ -20,11 +22,34 @@ pub(super) struct Reassembly {
     current: Header,
     /// Bytes of the current message that are still to come, padding included.
     missing: usize,
+    /// The largest datagram that has come.
+    pub largest: usize,
+    /// The MTU that the largest possible one needs.
+    needed_mtu: usize,
 }
 
 impl Reassembly {
-    pub fn new() -> Self {
-        Self { inbox: Inbox::padded(4 * READ), current: Header::default(), missing: 0 }
+    pub fn new(needed_mtu: usize) -> Self {
+        Self {
+            inbox: Inbox::padded(4 * READ),
+            current: Header::default(),
+            missing: 0,
+            largest: 0,
+            needed_mtu,
+        }
+    }
+
+    /// Whether a message has come in part.
+    pub fn is_within_message(&self) -> bool {
+        self.missing > 0
+    }
+
+    /// The words for a route that seems to drop large datagrams, if none has come though some may be sent (P6).
+    pub fn narrow_route(&self) -> Option<String> {
+        let (needed, usual) = (self.needed_mtu, USUAL_MTU - HEADERS_V4);
+        (needed > USUAL_MTU && self.largest <= usual).then(|| {
+            format!("sends datagrams that need MTU {needed}, and none over {usual} bytes has come: a switch's MTU may be too small")
+        })
     }
 
     /// Admits the first `len` bytes of the inbox's spare room: datagrams of `segment` bytes, end to end.
@@ -41,13 +66,16 @@ impl Reassembly {
         for start in (0..len.max(1)).step_by(segment) {
             let size = segment.min(len - start);
             let header = self.inbox.unfilled(size).first_chunk().and_then(eager_header);
+            self.largest = self.largest.max(size);
             match self.check(header, size) {
                 Ok(()) if self.missing == 0 => self.inbox.filled(size),
                 Ok(()) => self.inbox.withhold(size),
                 Err(what) => {
+                    let route =
+                        self.narrow_route().map(|route| format!(". The FPGA {route}")).unwrap_or_default();
                     return self
                         .inbox
-                        .end(LinkError::Lost(format!("{what}, so one is missing or came twice")));
+                        .end(LinkError::Lost(format!("{what}, so one is missing or came twice{route}")));
                 }
             }
         }
@@ -88,5 +116,5 @@ fn eager_header(word: &[u8; WORD]) -> Option<Header> {
 }
 
 fn padded_len(header: &Header) -> usize {
-    WORD + header.payload_len().next_multiple_of(WORD)
+    packets::padded_len(header.payload_len())
 }

@@ -66,7 +66,11 @@ impl Verbs {
             let device = Device::new(context, gid, 2 * DEPTH * network.members.len())?;
             let (memory, mut links) = (Arena::new()?, Vec::new());
             for (node, member) in network.members.iter().enumerate() {
-                let message = if member.kind == RankKind::Fpga { WORD + network.max_fpga_payload } else { 0 };
+                let message = if member.kind == RankKind::Fpga {
+                    WORD + network.members[network.local].max_segment_size
+                } else {
+                    0
+                };
                 let slot = message.next_multiple_of(WORD).max(MAX_SEND);
                 let link = || Link::new((&device, &memory), (node, member.kind), slot, settings.window_size);
                 links.push((node != network.local).then(link).transpose()?);

@@ -22,7 +22,11 @@ pub fn cluster(kinds: &[RankKind], shared_ip: bool) -> Network {
     let [_, _, high, low] = std::process::id().to_be_bytes();
     let member = |(node, &kind)| {
         let ip = Ipv4Addr::new(127, high | 128, low, if shared_ip { 1 } else { 1 + node as u8 });
-        Member { kind, address: SocketAddr::from((ip, PORT.fetch_add(1, Ordering::Relaxed))) }
+        Member {
+            kind,
+            address: SocketAddr::from((ip, PORT.fetch_add(1, Ordering::Relaxed))),
+            max_segment_size: 1 << 20,
+        }
     };
     Network {
         local: 0,
@@ -32,7 +36,6 @@ pub fn cluster(kinds: &[RankKind], shared_ip: bool) -> Network {
         settle: Duration::ZERO,
         tcp_build: None,
         rx_buffer_count: 16,
-        max_fpga_payload: 1 << 20,
         pacing_rate: 10_000_000_000,
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::header::{Header, Stamp};
-use accl_protocol::links::LinkError;
+use accl_protocol::links::{LinkError, Taken};
 use accl_protocol::settings::RankKind::{Cpu, Fpga};
 use accl_transports::{Network, tcp};
 use socket2::{Domain, Socket, Type};
@@ -157,23 +157,52 @@ fn fpgas_that_share_an_address_are_told_apart_by_their_first_header() {
     (1..4).for_each(|node| caller.expect(node, &message(node, 0, 200)));
 }
 
-/// T10.
+/// T9.
 #[test]
-fn closing_lingers_and_delivers_the_last_message_despite_unread_input() {
-    let linger = Duration::from_millis(200);
-    let (mut caller, mut ours) = start(&Network { linger, ..cluster(&[Cpu, Fpga], false) });
+fn closing_delivers_the_last_message_despite_unread_input() {
+    let (mut caller, mut ours) = start(&cluster(&[Cpu, Fpga], false));
     ours[0].write_all(&wire(&message(1, 0, 1000))).unwrap();
-    let began = Instant::now();
     let fpga = std::thread::spawn(move || {
         let mut bytes = Vec::new();
         ours[0].read_to_end(&mut bytes).expect("the connection should end with a FIN");
-        (bytes, began.elapsed())
+        bytes
     });
     caller.post(1, &message(0, 0, 3 << 20));
     caller.0.close(PATIENCE);
-    let (bytes, open_for) = fpga.join().unwrap();
-    assert!(bytes == wire(&message(0, 0, 3 << 20)));
-    assert!(open_for >= linger);
+    assert!(fpga.join().unwrap() == wire(&message(0, 0, 3 << 20)));
+}
+
+/// T9.
+#[test]
+fn closing_names_an_fpga_that_has_not_taken_everything() {
+    let (mut caller, _ours) = start(&cluster(&[Cpu, Fpga], false));
+    let (header, payload) = message(0, 0, 1024);
+    while caller.0.send(1, &header, &payload, Default::default()) == Ok(Taken::All) {}
+    caller.0.close(Duration::from_millis(50));
+    assert!(matches!(caller.0.undelivered(), Some((1, LinkError::Lost(_)))));
+}
+
+/// N4.
+#[test]
+fn the_first_message_waits_for_settle_after_the_cards_own_dial() {
+    let network = Network { settle: Duration::from_millis(300), ..cluster(&[Cpu, Fpga], false) };
+    let (mut caller, _ours) = start(&network);
+    std::thread::sleep(network.settle);
+    let dialled = Instant::now();
+    let _theirs = dial(&network, 1);
+    caller.0.progress();
+    caller.post(1, &message(0, 0, 100));
+    assert!(dialled.elapsed() >= network.settle);
+}
+
+/// N4.
+#[test]
+fn a_card_that_has_sent_a_message_needs_no_settle() {
+    let (mut caller, mut ours) = start(&Network { settle: 2 * PATIENCE, ..cluster(&[Cpu, Fpga], false) });
+    ours[0].write_all(&wire(&message(1, 0, 10))).unwrap();
+    caller.expect(1, &message(1, 0, 10));
+    caller.post(1, &message(0, 0, 64));
+    assert_eq!(ours[0].read(&mut [0; 200]).unwrap(), 128);
 }
 
 /// Starts rank 0, and returns the FPGAs' ends of the connections that it dialled.

@@ -16,8 +16,19 @@ use crate::rig::{Listen, refusal};
 
 fn main() -> ExitCode {
     accl_testbed::main(&[
-        ("tcp_segments_keep_the_packet_rules_at_mtu_1500", || tcp::segments_keep_the_rules(1500, 1408)),
-        ("tcp_segments_keep_the_packet_rules_at_mtu_9000", || tcp::segments_keep_the_rules(9000, 4096)),
+        ("tcp_segments_keep_the_packet_rules_at_mtu_1500", || {
+            tcp::segments_keep_the_rules(1500, 1 << 20, 1408)
+        }),
+        ("tcp_segments_keep_the_packet_rules_at_mtu_9000", || {
+            tcp::segments_keep_the_rules(9000, 1 << 20, 4096)
+        }),
+        ("tcp_segments_that_the_kernel_cuts_keep_the_packet_rules", || {
+            tcp::segments_keep_the_rules(9000, 1024, 1088)
+        }),
+        ("tcp_segments_that_divide_a_message_keep_the_packet_rules", || {
+            tcp::segments_keep_the_rules(9000, 4096, 832)
+        }),
+        ("tcp_segments_to_a_scaled_window_cross_no_line", tcp::no_segment_crosses_a_line),
         ("a_naive_tcp_sender_is_caught_at_mtu_1500", || tcp::a_naive_sender_is_caught(1500)),
         ("a_naive_tcp_sender_is_caught_at_mtu_9000", || tcp::a_naive_sender_is_caught(9000)),
         ("udp_datagrams_keep_the_packet_rules_at_mtu_1500", || udp::datagrams_keep_the_rules(1500, 1472)),
@@ -28,9 +39,12 @@ fn main() -> ExitCode {
 }
 
 /// A CPU rank on the first host and an FPGA on the second.
-fn network(hosts: &[Host; 2], max_fpga_payload: usize) -> Network {
-    let mut network = Network { max_fpga_payload, ..rig::cluster(&[Cpu, Fpga], false) };
-    network.members.iter_mut().zip(hosts).for_each(|(member, host)| member.address.set_ip(host.ip.into()));
+fn network(hosts: &[Host; 2], max_segment_size: usize) -> Network {
+    let mut network = rig::cluster(&[Cpu, Fpga], false);
+    for (member, host) in network.members.iter_mut().zip(hosts) {
+        member.address.set_ip(host.ip.into());
+        member.max_segment_size = max_segment_size;
+    }
     network
 }
 

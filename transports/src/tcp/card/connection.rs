@@ -1,0 +1,275 @@
+//! One connection that this rank has dialled to a card, on which every segment is one packet (T5).
+
+use std::io;
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use accl_protocol::links::LinkError;
+use accl_protocol::settings::TcpBuild;
+use socket2::SockRef;
+
+use super::dial::Dialled;
+use super::engine::Engine;
+use super::reserve::Reserve;
+use super::retransmission::{Retransmissions, Verdict, Written};
+use super::sequence;
+use crate::packets::{MIN_PACKET, Packets};
+use crate::route::{USUAL_MTU, link_error};
+use crate::sys::{self, TcpInfo};
+use crate::tcp::HEADERS;
+use crate::{Symptom, Watch};
+
+/// The most bytes in one write. More could need more pages than one of the kernel's buffers has, and be cut there.
+const RECORD: usize = (64 << 10) - 512;
+
+/// The way out of every fault that only DRAM builds have.
+pub(super) const IF_BYPASS: &str =
+    "if the card was built with TCP_RX_BYPASS=1, state tcp_build = \"bypass\" under [firmware]";
+
+pub(super) struct Connection {
+    pub socket: Arc<TcpStream>,
+    /// The sequence number of its first byte, or why that could not be chosen.
+    first: Result<u32, String>,
+    check: Check,
+    /// The size of the segments that the kernel cuts, if that is fixed for good.
+    offload: Option<usize>,
+    /// The latest sample.
+    info: TcpInfo,
+    /// What [`TcpInfo::acknowledged`] counts before the first byte, and after the last that was written.
+    origin: u64,
+    written: u64,
+    last_write: Instant,
+    reserve: Reserve,
+    retransmissions: Retransmissions,
+    recovering: bool,
+}
+
+/// How far the check of the first segment's sequence number has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Check {
+    Unsent,
+    Sent,
+    Over,
+}
+
+impl Connection {
+    /// Takes over a new connection, and says what is at its other end.
+    pub fn new(
+        Dialled { socket, first, packet }: Dialled,
+        build: Option<TcpBuild>,
+    ) -> io::Result<(Self, Engine)> {
+        let info = sys::tcp_info(&*socket)?;
+        if info.segment < MIN_PACKET {
+            let segment = info.segment;
+            return Err(io::Error::other(format!(
+                "its segments hold {segment} bytes, and packets need {MIN_PACKET}"
+            )));
+        }
+        let engine = Engine::new(&info, build);
+        // A bypass build drops segments for as long as its host is late, and only a call has a deadline.
+        sys::set_option(&*socket, libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, libc::c_int::MAX)?;
+        let connection = Self {
+            socket,
+            first,
+            check: if engine.has_ring() { Check::Unsent } else { Check::Over },
+            offload: Some(packet).filter(|&packet| packet == info.segment),
+            info,
+            origin: info.acknowledged,
+            written: info.acknowledged,
+            last_write: Instant::now(),
+            reserve: Reserve::new(info.window),
+            retransmissions: Retransmissions::new(info),
+            recovering: false,
+        };
+        Ok((connection, engine))
+    }
+
+    /// The largest segment.
+    pub fn segment(&self) -> usize {
+        self.info.segment
+    }
+
+    /// The sequence number of the next byte.
+    pub fn next_number(&self) -> Result<u32, LinkError> {
+        match &self.first {
+            Ok(first) => Ok(first.wrapping_add((self.written - self.origin) as u32)),
+            Err(reason) => Err(unaligned(reason)),
+        }
+    }
+
+    /// How far the stream has come.
+    #[inline]
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    /// Whether the latest sample showed all bytes acknowledged.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.info.acknowledged >= self.written
+    }
+
+    /// Looks at the connection. No message starts, and no line falls, between `last_start` and the end.
+    #[inline]
+    pub fn sample(&mut self, engine: &mut Engine, last_start: u64) -> Result<(), LinkError> {
+        let before = self.info.retransmissions;
+        self.info = sys::tcp_info(&*self.socket).map_err(link_error)?;
+        if self.check == Check::Sent {
+            self.verify()?;
+        } else if self.info.retransmissions != before {
+            sequence::discard_reports(&self.socket);
+        }
+        self.reserve.see(self.info.window);
+        self.recovering = false;
+        if engine.has_ring() {
+            let written = Written { end: self.written, last_start };
+            match self.retransmissions.judge(&self.info, written, engine.build) {
+                Verdict::Harmless => {}
+                Verdict::Open => self.recovering = true,
+                Verdict::Bypass => engine.build = Some(TcpBuild::Bypass),
+                Verdict::Joined => return Err(joined(engine)),
+            }
+        }
+        if engine.build == Some(TcpBuild::Bypass) && self.info.retransmissions > 0 {
+            self.reserve.keep_within_queue();
+        }
+        Ok(())
+    }
+
+    /// Fails if the latest sample showed that the connection has ended.
+    #[inline]
+    pub fn check_open(&self) -> Result<(), LinkError> {
+        if self.info.open { Ok(()) } else { Err(LinkError::Closed) }
+    }
+
+    /// Writes the packets that the latest sample has room for. False if there were none.
+    ///
+    /// The kernel gets only what fits the window, since its window probe would cut a packet.
+    pub fn write(&mut self, packets: &mut Packets) -> Result<bool, LinkError> {
+        self.check_open()?;
+        if self.info.segment < packets.packet() {
+            return Err(LinkError::System(format!(
+                "the route's segments shrank to {} bytes",
+                self.info.segment
+            )));
+        }
+        let Some(first) = packets.sizes().next() else { return Ok(false) };
+        let mut budget = self.reserve.usable(self.room());
+        if self.recovering || self.check == Check::Sent {
+            return Ok(false);
+        } else if budget < first {
+            if !self.is_idle() || self.until_probe() > Duration::ZERO {
+                return Ok(false);
+            }
+            budget = packets.shorten_first();
+            if budget >= self.room() {
+                return Ok(false);
+            }
+        }
+        let checks = self.check == Check::Unsent;
+        if checks {
+            self.next_number()?;
+            sequence::report_segments(&*self.socket, true).map_err(link_error)?;
+            budget = budget.min(first);
+        }
+        let len = match sys::send_records(&*self.socket, records(packets, budget, self.offload)) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+            result => result.map_err(link_error)?,
+        };
+        self.reserve.spend(self.room(), len);
+        self.written += len as u64;
+        self.last_write = Instant::now();
+        if !packets.sent_bytes(len) {
+            return Err(LinkError::System("the kernel ran out of socket memory and cut a packet".into()));
+        }
+        if checks {
+            self.check = Check::Sent;
+            sequence::report_segments(&*self.socket, false).map_err(link_error)?;
+            self.verify()?;
+        }
+        Ok(true)
+    }
+
+    /// Wakes a sender that has packets left, or one whose bytes are in flight. No event tells of an acknowledgement.
+    pub fn watch(&self, watch: &mut Watch) {
+        watch.at_most(crate::route::patience(self.last_write.elapsed()));
+    }
+
+    /// Why the card takes nothing, if the latest sample shows that. `waiting` says whether packets are ready.
+    pub fn symptom(&self, waiting: bool) -> Option<Symptom> {
+        let (unacknowledged, timeouts) =
+            (self.written.saturating_sub(self.info.acknowledged), self.info.timeouts);
+        let mtu = self.info.segment + HEADERS;
+        let text = if timeouts > 0 {
+            let switch =
+                if mtu > USUAL_MTU { format!(", a switch's MTU is below {mtu}") } else { String::new() };
+            format!(
+                "has not acknowledged {unacknowledged} bytes after {timeouts} retransmissions: it was reset, its link \
+                 is down{switch}, or it is a bypass build whose host does not receive"
+            )
+        } else if waiting && self.is_idle() {
+            format!(
+                "has shut its window to {} bytes, so its receive buffers are full: its host has not made the call \
+                 that takes those messages",
+                self.info.window
+            )
+        } else {
+            return None;
+        };
+        Some(Symptom::Cause(text))
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        (self.info.acknowledged + self.info.window as u64).saturating_sub(self.written) as usize
+    }
+
+    fn until_probe(&self) -> Duration {
+        self.reserve.pause().saturating_sub(self.last_write.elapsed())
+    }
+
+    /// Compares the first segment's number with the one that was chosen, once the kernel has sent it.
+    fn verify(&mut self) -> Result<(), LinkError> {
+        match sequence::reported_number(&SockRef::from(&*self.socket)).map_err(link_error)? {
+            Some(number) if Ok(number) == self.first => self.check = Check::Over,
+            Some(_) => {
+                return Err(unaligned("the kernel gave the connection other numbers than it was led to"));
+            }
+            None if self.is_idle() => return Err(unaligned("the kernel did not show the first segment")),
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+/// The first packets, up to `budget` bytes, in runs that the kernel cuts back into them if it has `offload`.
+fn records(packets: &Packets, budget: usize, offload: Option<usize>) -> impl Iterator<Item = &[u8]> {
+    let mut rest = &packets.bytes()[..packets.bytes().len().min(budget)];
+    let mut sizes = packets.sizes().peekable();
+    std::iter::from_fn(move || {
+        let (most, mut len) = (rest.len().min(RECORD), 0);
+        while let Some(size) = sizes.next_if(|size| len + size <= most) {
+            len += size;
+            if Some(size) != offload {
+                break;
+            }
+        }
+        rest.split_off(..len).filter(|record| !record.is_empty())
+    })
+}
+
+fn unaligned(reason: &str) -> LinkError {
+    LinkError::System(format!(
+        "a card that receives into DRAM garbles a stream whose sequence numbers are not aligned, and they cannot \
+         be aligned here, since {reason}; {IF_BYPASS}"
+    ))
+}
+
+fn joined(engine: &Engine) -> LinkError {
+    let advice = if engine.build.is_none() { format!(", or {IF_BYPASS}") } else { String::new() };
+    LinkError::Lost(format!(
+        "a TCP segment needed a retransmission while later messages were on their way, and a card that receives \
+         into DRAM joins those and then hangs or gives wrong data; reset the card, and mend the network's loss{advice}"
+    ))
+}

@@ -1,0 +1,99 @@
+//! Keeping part of a card's window, to ask it later whether the rest has opened (N3).
+
+use std::time::Duration;
+
+use crate::packets::MIN_PACKET;
+
+/// The probes that a full reserve pays for.
+const PROBES: usize = 64;
+
+/// Up to this probe each pause is a third longer than the one before, which covers the first ten
+/// minutes. The others double it, which covers most of a year.
+const GENTLE_PROBES: usize = 48;
+
+const FIRST_PAUSE: Duration = Duration::from_micros(200);
+
+/// The unread bytes that a bypass build holds for certain, with room for the probes. It drops segments
+/// once 649 words wait, whatever window it shows (`rx_engine.cpp:1257`).
+const BYPASS_QUEUE: usize = 32 << 10;
+
+pub(super) struct Reserve {
+    /// The bytes of the window that pay for probes.
+    size: usize,
+    /// Those that probes have taken since the last ordinary packet.
+    spent: usize,
+    /// The largest window so far, which is that of a card with nothing unread.
+    largest: usize,
+    /// How much ordinary packets may add to what is unread.
+    most_unread: usize,
+}
+
+impl Reserve {
+    /// The reserve in a connection whose first window has `window` bytes.
+    pub fn new(window: usize) -> Self {
+        Self {
+            size: (PROBES * MIN_PACKET).min(window / 4).max(1),
+            spent: 0,
+            largest: window,
+            most_unread: usize::MAX,
+        }
+    }
+
+    /// Notes a window that the card has shown.
+    #[inline]
+    pub fn see(&mut self, window: usize) {
+        self.largest = self.largest.max(window);
+    }
+
+    /// From now on keeps within the queue of a bypass build, since each drop there costs a retransmission timeout.
+    pub fn keep_within_queue(&mut self) {
+        self.most_unread = BYPASS_QUEUE;
+    }
+
+    /// How much of the `room` in the window is for ordinary packets.
+    #[inline]
+    pub fn usable(&self, room: usize) -> usize {
+        room.saturating_sub(self.size.max(self.largest.saturating_sub(self.most_unread)))
+    }
+
+    /// Notes a write of `len` bytes into `room`.
+    #[inline]
+    pub fn spend(&mut self, room: usize, len: usize) {
+        self.spent = if len <= self.usable(room) { 0 } else { self.spent + len };
+    }
+
+    /// How long after the last write the next probe goes.
+    ///
+    /// The card acknowledges a packet before it reads it, so the first goes at once.
+    pub fn pause(&self) -> Duration {
+        if self.spent == 0 {
+            return Duration::ZERO;
+        }
+        let probes = (self.spent * PROBES / self.size).min(PROBES);
+        let gentle = probes.min(GENTLE_PROBES);
+        FIRST_PAUSE.mul_f64((4.0_f64 / 3.0).powi(gentle as i32) * 2.0_f64.powi((probes - gentle) as i32))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// N3.
+    #[test]
+    fn probes_outlast_a_reader_that_is_months_late_and_cost_a_late_one_a_third() {
+        let mut reserve = Reserve::new(65_535);
+        let mut room = 65_535 % MIN_PACKET + PROBES * MIN_PACKET;
+        let mut waited = Duration::ZERO;
+        while room > MIN_PACKET {
+            let pause = reserve.pause();
+            if waited < Duration::from_secs(600) {
+                assert!(pause <= waited / 3 + 2 * FIRST_PAUSE, "{pause:?} after {waited:?}");
+            }
+            waited += pause;
+            reserve.spend(room, MIN_PACKET);
+            room -= MIN_PACKET;
+        }
+        assert!(waited > Duration::from_secs(60 * 24 * 3600), "{waited:?}");
+    }
+}
