@@ -82,7 +82,7 @@ fn an_agent_serves_conform_and_then_bench() {
     assert_ends(&lacking.unwrap(), 2, "rank 0 is an FPGA, and has no agent");
 }
 
-/// G3, G5, V2, V4. The agent's rank and this one take each other for cards.
+/// G3, G5, V2, V4, F9. The agent's rank and this one take each other for cards.
 #[test]
 fn a_card_has_its_own_eager_limit_no_nop_and_no_settle() {
     let folder = tempfile::tempdir().unwrap();
@@ -99,7 +99,7 @@ fn a_card_has_its_own_eager_limit_no_nop_and_no_settle() {
     let flags =
         format!("--cpu-ranks 1 --agent 0={}", lines.next().unwrap().unwrap().rsplit(' ').next().unwrap());
     let commands = [
-        "conform test_perf_counter test_sendrcv_basic --json r.json",
+        "conform test_perf_counter test_sendrcv_basic scatter-at-eager-limit --json r.json",
         "bench bcast --sizes 4K --iterations 2 --csv b.csv",
     ];
     let [conform, bench] = commands.map(|command| in_cluster(&format!("{command} {flags}")).output());
@@ -107,9 +107,9 @@ fn a_card_has_its_own_eager_limit_no_nop_and_no_settle() {
 
     let conform = conform.unwrap();
     assert_ends(&conform, 0, "");
-    assert!(text(&conform.stdout).contains("3 passed, 0 failed, 1 unsupported"));
+    assert!(text(&conform.stdout).contains("3 passed, 0 failed, 2 unsupported"));
     let report = std::fs::read_to_string(folder.path().join("r.json")).unwrap();
-    assert!(report.contains("turns nop into a reset"), "{report}");
+    assert!(report.contains("turns nop into a reset") && report.contains("--fixed-faults F9"), "{report}");
     assert_ends(&bench.unwrap(), 0, "");
     let rows = std::fs::read_to_string(folder.path().join("b.csv")).unwrap();
     assert!(rows.contains(",eager,") && rows.contains(",32768,"), "{rows}");

@@ -18,6 +18,9 @@ use crate::model::{self, Array, Model};
 /// The most bytes in the buffers of one call, over all ranks. Only a cluster file's sizes reach it.
 const MAX_CALL_BYTES: usize = 128 << 20;
 
+/// The most messages in one transfer of a card that is a C simulation (F9).
+const MAX_SIMULATED_SEGMENTS: usize = 16;
+
 /// A case whose seats have been given nodes.
 pub(super) struct Script<'a> {
     pub case: &'a Case,
@@ -113,6 +116,12 @@ impl<'a> Script<'a> {
         {
             return Err(Verdict::KnownFault(format!("F9: FPGA rank {} {}", risk.rank, risk.condition)));
         }
+        if hangs_a_simulated_card(roster, rank, &call) {
+            return unsupported(&format!(
+                "with these settings a transfer has over {MAX_SIMULATED_SEGMENTS} messages, which hangs a card \
+                 in C simulation (F9); on hardware, run it with --fixed-faults F9"
+            ));
+        }
         if !matches!(call.op, Op::Send | Op::StreamPut)
             && !roster.firmware().fixed_faults.contains(&Fault::F7)
         {
@@ -125,6 +134,18 @@ impl<'a> Script<'a> {
         }
         Ok(())
     }
+}
+
+/// Nothing tells a simulated card from a real one. A card's eager limit is 32 buffers of the default
+/// size, so the cases at that limit would reach this.
+fn hangs_a_simulated_card(roster: &Roster, rank: Rank, call: &Call) -> bool {
+    let mut longest = 0;
+    faults::receives(roster, rank, call, |receive| {
+        if roster.is_fpga(receive.from) {
+            longest = longest.max(receive.segments);
+        }
+    });
+    longest > MAX_SIMULATED_SEGMENTS && !roster.firmware().fixed_faults.contains(&Fault::F9)
 }
 
 /// Gives each seat a node of its kind, or of the other kind if there are too few.

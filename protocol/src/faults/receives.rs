@@ -17,6 +17,8 @@ pub struct Receive {
     pub to: Rank,
     /// Bytes in the longest of the sender's transfers.
     pub transfer: usize,
+    /// The messages that it is cut into (E3).
+    pub segments: usize,
     /// Bytes in one receive.
     pub bytes: usize,
     /// How many transfers one receive spans.
@@ -51,7 +53,8 @@ impl Inquiry<'_> {
             let cut = |len: usize| (len * width).div_ceil(roster.segment(from, to, len * width));
             let messages = len / each * cut(each) + cut(len % each);
             let (transfer, transfers) = (len.min(each) * width, len.div_ceil(each));
-            visit(Receive { from, to, transfer, bytes: len * width, transfers, messages, times })
+            let segments = cut(len.min(each));
+            visit(Receive { from, to, transfer, segments, bytes: len * width, transfers, messages, times })
         };
         for to in 0..size {
             let (previous, depth) = ((to + size - 1) % size, (to + size - root % size) % size);

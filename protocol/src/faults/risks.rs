@@ -44,8 +44,7 @@ pub fn risks(roster: &Roster, rank: Rank, call: &Call, emulated: bool) -> Vec<Ri
 
     let (limit, mut senders) = (if rdma { 7 } else { 4 }, Vec::new());
     receives(roster, rank, call, |receive| {
-        let messages = receive.transfer.div_ceil(roster.segment(receive.from, receive.to, receive.transfer));
-        senders.extend((messages >= limit).then_some(receive.from));
+        senders.extend((receive.segments >= limit).then_some(receive.from));
     });
     let condition = format!("is upstream's emulator, which hangs on a transfer of {limit} or more messages");
     add(Fault::F9, emulated, &mut senders.into_iter(), condition);
