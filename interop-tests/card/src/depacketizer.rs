@@ -195,7 +195,7 @@ impl UdpDepacketizer {
 
 #[cfg(test)]
 mod tests {
-    //! The cuts that were tried on upstream's depacketizers, compiled as C++ (P1 to P5).
+    //! The packet rules P1 to P5, as each depacketizer shows them.
 
     use super::*;
     use crate::message::words;

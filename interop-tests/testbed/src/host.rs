@@ -8,7 +8,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 use std::{env, io, panic, thread};
 
-use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, UnshareFlags, move_into_link_name_space, set_capabilities, unshare_unsafe,
+};
 
 /// The name of the interface on each host.
 pub const INTERFACE: &str = "wire";
@@ -40,6 +42,14 @@ impl Host {
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         on_new_thread(|| {
             move_into_link_name_space(self.namespace.as_fd(), None).expect("cannot enter a namespace");
+            work()
+        })
+    }
+
+    /// Like [`enter`](Self::enter), with the rights that an ordinary user has over sockets.
+    pub fn enter_unprivileged<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.enter(|| {
+            drop_capabilities();
             work()
         })
     }
@@ -122,6 +132,13 @@ pub fn tool(name: &str) -> Command {
     let mut command = Command::new(name);
     command.env("PATH", env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin");
     command
+}
+
+/// Takes every capability from this thread, and from those that it starts.
+pub fn drop_capabilities() {
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+        .expect("cannot drop capabilities");
 }
 
 /// A namespace belongs to a thread, so the caller's own is left as it was.

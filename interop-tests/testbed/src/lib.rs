@@ -14,7 +14,7 @@ use std::process::{Command, ExitCode};
 use libtest_mimic::{Arguments, Trial};
 
 pub use capture::Capture;
-pub use host::{Host, INTERFACE, tool};
+pub use host::{Host, INTERFACE, drop_capabilities, tool};
 pub use switch::Switch;
 pub use tap::tap_obstacle;
 
