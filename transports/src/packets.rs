@@ -156,14 +156,14 @@ impl Packets {
         len
     }
 
-    /// Drops the packets in the first `len` bytes. False if those end within a packet.
-    pub fn sent_bytes(&mut self, len: usize) -> bool {
-        let mut left = len;
+    /// Drops the packets in the first `len` bytes, and returns their number, unless those end within a packet.
+    pub fn sent_bytes(&mut self, len: usize) -> Option<usize> {
+        let (mut left, before) = (len, self.sizes.len());
         while let Some(size) = self.sizes.pop_front_if(|size| *size <= left) {
             left -= size;
         }
         self.advance(len - left);
-        left == 0
+        (left == 0).then_some(before - self.sizes.len())
     }
 
     fn advance(&mut self, len: usize) {

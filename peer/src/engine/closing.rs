@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::call::Op;
-use accl_protocol::failure::Failure;
 use accl_protocol::eager_limit::Disagreement;
+use accl_protocol::failure::Failure;
 use accl_protocol::group::{Collective, Group};
 use accl_protocol::header::Stamp;
 use accl_protocol::machine::Progress;

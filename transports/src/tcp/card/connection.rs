@@ -120,7 +120,7 @@ impl Connection {
         } else if self.info.retransmissions != before {
             sequence::discard_reports(&self.socket);
         }
-        self.reserve.see(self.info.window);
+        self.reserve.see(self.info.acknowledged, self.info.window);
         self.recovering = false;
         if engine.has_ring() {
             let written = Written { end: self.written, last_start };
@@ -146,7 +146,7 @@ impl Connection {
     /// Writes the packets that the latest sample has room for. False if there were none.
     ///
     /// The kernel gets only what fits the window, since its window probe would cut a packet.
-    pub fn write(&mut self, packets: &mut Packets) -> Result<bool, LinkError> {
+    pub fn write(&mut self, packets: &mut Packets, engine: Engine) -> Result<bool, LinkError> {
         self.check_open()?;
         if self.info.segment < packets.packet() {
             return Err(LinkError::System(format!(
@@ -155,14 +155,18 @@ impl Connection {
             )));
         }
         let Some(first) = packets.sizes().next() else { return Ok(false) };
-        let mut budget = self.reserve.usable(self.room());
         if self.recovering || self.check == Check::Sent {
             return Ok(false);
-        } else if budget < first {
+        }
+        let (mut budget, mut count) = (self.reserve.usable(self.room()), self.usable_packets(engine));
+        let probes = budget < first || count == 0;
+        if probes {
             if !self.is_idle() || self.until_probe() > Duration::ZERO {
                 return Ok(false);
             }
             budget = packets.shorten_first();
+            count = 1;
+            // The engine drops a segment that fills its window exactly.
             if budget >= self.room() {
                 return Ok(false);
             }
@@ -171,17 +175,20 @@ impl Connection {
         if checks {
             self.next_number()?;
             sequence::report_segments(&*self.socket, true).map_err(link_error)?;
-            budget = budget.min(first);
+            count = 1;
         }
-        let len = match sys::send_records(&*self.socket, records(packets, budget, self.offload)) {
+        let len = match sys::send_records(&*self.socket, records(packets, budget, count, self.offload)) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
             result => result.map_err(link_error)?,
         };
-        self.reserve.spend(self.room(), len);
         self.written += len as u64;
         self.last_write = Instant::now();
-        if !packets.sent_bytes(len) {
-            return Err(LinkError::System("the kernel ran out of socket memory and cut a packet".into()));
+        let cut = || LinkError::System("the kernel ran out of socket memory and cut a packet".into());
+        let sent = packets.sent_bytes(len).ok_or_else(cut)?;
+        if probes {
+            self.reserve.note_probe(len);
+        } else {
+            self.reserve.note_packets(self.written, if engine.has_ring() { sent } else { 0 });
         }
         if checks {
             self.check = Check::Sent;
@@ -225,6 +232,20 @@ impl Connection {
         (self.info.acknowledged + self.info.window as u64).saturating_sub(self.written) as usize
     }
 
+    /// While the build is unknown, the kernel gets only what it can send at once: a segment that it
+    /// first sent in the course of a recovery would pass for one that the card had kept (N8).
+    #[inline]
+    fn usable_packets(&self, engine: Engine) -> usize {
+        let TcpInfo { congestion_window, in_flight, unsent, segment, .. } = self.info;
+        let sendable = (congestion_window.saturating_sub(in_flight) as usize)
+            .saturating_sub((unsent as usize).div_ceil(segment));
+        self.reserve.usable_packets().min(if engine.has_ring() && engine.build.is_none() {
+            sendable
+        } else {
+            usize::MAX
+        })
+    }
+
     fn until_probe(&self) -> Duration {
         self.reserve.pause().saturating_sub(self.last_write.elapsed())
     }
@@ -243,10 +264,15 @@ impl Connection {
     }
 }
 
-/// The first packets, up to `budget` bytes, in runs that the kernel cuts back into them if it has `offload`.
-fn records(packets: &Packets, budget: usize, offload: Option<usize>) -> impl Iterator<Item = &[u8]> {
+/// The first packets, up to `budget` bytes and `count` of them, in runs that the kernel cuts back into them if it has `offload`.
+fn records(
+    packets: &Packets,
+    budget: usize,
+    count: usize,
+    offload: Option<usize>,
+) -> impl Iterator<Item = &[u8]> {
     let mut rest = &packets.bytes()[..packets.bytes().len().min(budget)];
-    let mut sizes = packets.sizes().peekable();
+    let mut sizes = packets.sizes().take(count).peekable();
     std::iter::from_fn(move || {
         let (most, mut len) = (rest.len().min(RECORD), 0);
         while let Some(size) = sizes.next_if(|size| len + size <= most) {

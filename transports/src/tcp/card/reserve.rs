@@ -1,5 +1,6 @@
-//! Keeping part of a card's window, to ask it later whether the rest has opened (N3).
+//! How much of a card's window may be used: a part is kept to ask later whether the rest has opened (N3).
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::packets::MIN_PACKET;
@@ -17,6 +18,10 @@ const FIRST_PAUSE: Duration = Duration::from_micros(200);
 /// once 649 words wait, whatever window it shows (`rx_engine.cpp:1257`).
 const BYPASS_QUEUE: usize = 32 << 10;
 
+/// The unread packets that ordinary ones may leave at a card. It queues a notification for each, and
+/// stops taking frames from any sender at 512 (`gen_config.py:250`).
+const UNREAD_PACKETS: usize = 384;
+
 pub(super) struct Reserve {
     /// The bytes of the window that pay for probes.
     size: usize,
@@ -26,6 +31,9 @@ pub(super) struct Reserve {
     largest: usize,
     /// How much ordinary packets may add to what is unread.
     most_unread: usize,
+    /// The writes that the card may not have read: where each ends, and its packets. Then the sum of those.
+    writes: VecDeque<(u64, usize)>,
+    unread_packets: usize,
 }
 
 impl Reserve {
@@ -36,13 +44,19 @@ impl Reserve {
             spent: 0,
             largest: window,
             most_unread: usize::MAX,
+            writes: VecDeque::with_capacity(UNREAD_PACKETS + 2 * PROBES),
+            unread_packets: 0,
         }
     }
 
-    /// Notes a window that the card has shown.
+    /// Notes the `window` that the card has shown behind the `acknowledged` bytes.
     #[inline]
-    pub fn see(&mut self, window: usize) {
+    pub fn see(&mut self, acknowledged: u64, window: usize) {
         self.largest = self.largest.max(window);
+        let read = acknowledged.saturating_sub((self.largest - window) as u64);
+        while let Some((_, packets)) = self.writes.pop_front_if(|(end, _)| *end <= read) {
+            self.unread_packets -= packets;
+        }
     }
 
     /// From now on keeps within the queue of a bypass build, since each drop there costs a retransmission timeout.
@@ -56,10 +70,25 @@ impl Reserve {
         room.saturating_sub(self.size.max(self.largest.saturating_sub(self.most_unread)))
     }
 
-    /// Notes a write of `len` bytes into `room`.
+    /// How many more ordinary packets may go.
     #[inline]
-    pub fn spend(&mut self, room: usize, len: usize) {
-        self.spent = if len <= self.usable(room) { 0 } else { self.spent + len };
+    pub fn usable_packets(&self) -> usize {
+        UNREAD_PACKETS.saturating_sub(self.unread_packets)
+    }
+
+    /// Notes a write of ordinary `packets`, which ends at `end` in the stream.
+    #[inline]
+    pub fn note_packets(&mut self, end: u64, packets: usize) {
+        self.spent = 0;
+        self.unread_packets += packets;
+        if packets > 0 {
+            self.writes.push_back((end, packets));
+        }
+    }
+
+    /// Notes a probe of `len` bytes.
+    pub fn note_probe(&mut self, len: usize) {
+        self.spent += len;
     }
 
     /// How long after the last write the next probe goes.
@@ -91,7 +120,7 @@ mod tests {
                 assert!(pause <= waited / 3 + 2 * FIRST_PAUSE, "{pause:?} after {waited:?}");
             }
             waited += pause;
-            reserve.spend(room, MIN_PACKET);
+            reserve.note_probe(MIN_PACKET);
             room -= MIN_PACKET;
         }
         assert!(waited > Duration::from_secs(60 * 24 * 3600), "{waited:?}");

@@ -10,11 +10,10 @@ use crate::sys::TcpInfo;
 
 /// What the samples of one connection have shown.
 pub(super) struct Retransmissions {
-    /// The last sample before any retransmission that has not been judged.
-    clean: TcpInfo,
+    /// The sample before.
+    last: TcpInfo,
     /// The bytes that had been written when the card's last segment was seen. Later ones drew no answer.
     answered: u64,
-    segments_received: u32,
     recovery: Option<Recovery>,
 }
 
@@ -36,87 +35,74 @@ pub(super) enum Verdict {
     Joined,
 }
 
-struct Recovery {
-    /// The first byte that was missing.
-    hole: u64,
-    /// The count of retransmissions at which everything in flight has been sent again. Zero if no harm is possible.
-    resent_at: u32,
-    /// Whether segments are known to have arrived behind the hole.
-    overtaken: bool,
+#[derive(Clone, Copy)]
+enum Recovery {
+    /// No two messages lay behind the hole.
+    Harmless,
+    /// Segments arrived behind the hole, and each that has been acknowledged since was sent again first.
+    AllResent,
 }
 
 impl Retransmissions {
     pub fn new(first: TcpInfo) -> Self {
-        Self {
-            clean: first,
-            answered: first.acknowledged,
-            segments_received: first.segments_received,
-            recovery: None,
-        }
+        Self { last: first, answered: first.acknowledged, recovery: None }
     }
 
     /// Takes a sample. One must come before each write.
     #[inline]
     pub fn judge(&mut self, info: &TcpInfo, written: Written, build: Option<TcpBuild>) -> Verdict {
-        let answered_before = self.answered;
-        if std::mem::replace(&mut self.segments_received, info.segments_received) != info.segments_received {
+        let last = std::mem::replace(&mut self.last, *info);
+        if info.segments_received != last.segments_received {
             self.answered = written.end;
         }
-        if info.retransmissions == self.clean.retransmissions {
-            self.clean = *info;
-            return Verdict::Harmless;
-        }
-        let mut recovery = match self.recovery.take() {
-            Some(recovery) => recovery,
-            None => match self.begin(info, written, answered_before, build) {
-                Some(recovery) => recovery,
-                None => return Verdict::Joined,
-            },
+        let recovery = match self.recovery {
+            None if info.retransmissions == last.retransmissions => return Verdict::Harmless,
+            None => self.begin(&last, info, written, build),
+            Some(Recovery::AllResent) if !was_all_resent(&last, info) => None,
+            recovery => recovery,
         };
-        if info.acknowledged == recovery.hole && recovery.resent_at > 0 {
-            // Repeats of the first segment say nothing of the others.
-            recovery.resent_at = resent_at(info);
-        }
-        if info.acknowledged < written.end {
-            self.recovery = Some(recovery);
-            return Verdict::Open;
-        }
-        self.clean = *info;
+        self.recovery = recovery.filter(|_| info.acknowledged < written.end);
         match recovery {
-            Recovery { resent_at, .. } if info.retransmissions < resent_at => Verdict::Joined,
-            Recovery { resent_at: 1.., overtaken: true, .. } => Verdict::Bypass,
-            _ => Verdict::Harmless,
+            None => Verdict::Joined,
+            Some(_) if self.recovery.is_some() => Verdict::Open,
+            Some(Recovery::Harmless) => Verdict::Harmless,
+            Some(Recovery::AllResent) => Verdict::Bypass,
         }
     }
 
     /// The recovery that `info` is the first to show, unless nothing can show it to be harmless any more.
     fn begin(
         &self,
+        last: &TcpInfo,
         info: &TcpInfo,
         written: Written,
-        answered: u64,
         build: Option<TcpBuild>,
     ) -> Option<Recovery> {
-        let clean = &self.clean;
-        let hole_is_open = info.in_flight_again > 0
-            && (info.acknowledged == clean.acknowledged
-                || info.retransmissions - clean.retransmissions == info.in_flight_again);
-        let hole = if hole_is_open { info.acknowledged } else { clean.acknowledged };
+        let repeats = info.retransmissions.wrapping_sub(last.retransmissions);
+        let is_open = info.in_flight_again > 0
+            && (info.acknowledged == last.acknowledged || repeats == info.in_flight_again);
+        let before = if is_open { info } else { last };
+        let is_alone =
+            before.acknowledged >= written.last_start || (is_open && info.in_flight == 1 && info.unsent == 0);
         // The card answers each segment that arrives behind a hole at once.
-        let unanswered = info.timeouts > 0 && answered <= hole && self.answered == answered;
-        let overtaken = clean.duplicate_acks > 0 || info.duplicate_acks > 0;
-        if hole >= written.last_start || unanswered {
-            Some(Recovery { hole, resent_at: 0, overtaken })
-        } else if hole_is_open && build.is_none() {
-            Some(Recovery { hole, resent_at: resent_at(info), overtaken })
+        let is_unanswered = info.timeouts > 0 && self.answered <= before.acknowledged;
+        // After a timeout Linux repeats more than was lost, which would hide a few segments behind a long hole.
+        let duplicate_acks = last.duplicate_acks.max(info.duplicate_acks);
+        let is_exact = info.timeouts == 0 || duplicate_acks + 1 >= info.in_flight;
+        if is_alone || is_unanswered {
+            Some(Recovery::Harmless)
         } else {
-            None
+            (is_open && is_exact && duplicate_acks > 0 && build.is_none()).then_some(Recovery::AllResent)
         }
     }
 }
 
-fn resent_at(info: &TcpInfo) -> u32 {
-    info.retransmissions + info.in_flight.saturating_sub(info.in_flight_again)
+/// Whether every segment that was acknowledged between two samples can have been sent again.
+fn was_all_resent(last: &TcpInfo, info: &TcpInfo) -> bool {
+    let acknowledged =
+        |info: &TcpInfo| info.segments_sent.wrapping_sub(info.retransmissions).wrapping_sub(info.in_flight);
+    let resent = last.in_flight_again + info.retransmissions.wrapping_sub(last.retransmissions);
+    acknowledged(info).wrapping_sub(acknowledged(last)) + info.in_flight_again <= resent
 }
 
 #[cfg(test)]
@@ -127,61 +113,65 @@ mod tests {
     /// Ten messages of one segment of 1000 bytes.
     const TEN: Written = Written { end: 10_000, last_start: 9000 };
 
-    /// Judges samples of: messages acknowledged, segments received, retransmissions, those in flight, timeouts.
+    /// Judges samples of: messages acknowledged, duplicate acknowledgements, retransmissions, those in flight, timeouts.
     fn verdicts(written: Written, build: Option<TcpBuild>, samples: &[[u32; 5]]) -> Vec<Verdict> {
         let mut judge = Retransmissions::new(TcpInfo::default());
-        let sample =
-            |&[acknowledged, segments_received, retransmissions, in_flight_again, timeouts]: &[u32; 5]| {
-                let info = TcpInfo {
-                    acknowledged: 1000 * u64::from(acknowledged),
-                    in_flight: 10 - acknowledged,
-                    duplicate_acks: segments_received.saturating_sub(acknowledged),
-                    segments_received,
-                    retransmissions,
-                    in_flight_again,
-                    timeouts: timeouts as u8,
-                    ..TcpInfo::default()
-                };
-                judge.judge(&info, written, build)
+        let sample = |&[acknowledged, duplicate_acks, retransmissions, in_flight_again, timeouts]: &[u32;
+                           5]| {
+            let info = TcpInfo {
+                acknowledged: 1000 * u64::from(acknowledged),
+                in_flight: 10 - acknowledged,
+                segments_sent: 10 + retransmissions,
+                segments_received: acknowledged + duplicate_acks,
+                duplicate_acks,
+                retransmissions,
+                in_flight_again,
+                timeouts: timeouts as u8,
+                ..TcpInfo::default()
             };
+            judge.judge(&info, written, build)
+        };
         samples.iter().map(sample).collect()
     }
 
     #[test]
     fn an_acknowledgement_of_what_was_not_sent_again_shows_a_join() {
-        let samples = [[2, 2, 0, 0, 0], [2, 9, 1, 1, 0], [10, 10, 1, 0, 0]];
+        let samples = [[2, 0, 0, 0, 0], [2, 7, 1, 1, 0], [10, 0, 1, 0, 0]];
         assert_eq!(verdicts(TEN, None, &samples), [Harmless, Open, Joined]);
         assert_eq!(verdicts(TEN, Some(TcpBuild::Dram), &samples[..2]), [Harmless, Joined]);
     }
 
     #[test]
     fn a_recovery_that_was_not_watched_counts_as_a_join() {
-        assert_eq!(verdicts(TEN, None, &[[10, 20, 8, 0, 0]]), [Joined]);
-        assert_eq!(verdicts(TEN, None, &[[6, 10, 2, 1, 0]]), [Joined]);
+        assert_eq!(verdicts(TEN, None, &[[10, 0, 8, 0, 0]]), [Joined]);
+        assert_eq!(verdicts(TEN, None, &[[6, 3, 2, 1, 0]]), [Joined]);
     }
 
     #[test]
     fn sending_everything_again_shows_a_bypass_build() {
-        let samples = [[2, 9, 1, 1, 0], [2, 12, 4, 1, 3], [10, 20, 11, 0, 0]];
-        assert_eq!(verdicts(TEN, None, &samples), [Open, Open, Bypass]);
+        let samples = [[2, 7, 1, 1, 0], [2, 0, 4, 1, 3], [5, 0, 8, 2, 0], [10, 0, 11, 0, 0]];
+        assert_eq!(verdicts(TEN, None, &samples), [Open, Open, Open, Bypass]);
     }
 
     #[test]
-    fn repeats_of_the_first_segment_do_not_pass_for_the_others() {
-        let samples = [[7, 9, 1, 1, 0], [7, 9, 4, 1, 3], [10, 10, 5, 0, 0]];
-        assert_eq!(verdicts(TEN, None, &samples), [Open, Open, Joined]);
+    fn other_repeats_do_not_pass_for_those_of_the_segments_behind_the_hole() {
+        assert_eq!(
+            verdicts(TEN, None, &[[7, 2, 1, 1, 1], [7, 0, 4, 1, 3], [10, 0, 5, 0, 0]]),
+            [Open, Open, Joined]
+        );
+        assert_eq!(verdicts(TEN, None, &[[7, 1, 0, 0, 0], [7, 0, 1, 1, 1]]), [Harmless, Joined]);
     }
 
     #[test]
     fn a_loss_within_the_last_message_is_harmless() {
-        let samples = [[2, 2, 0, 0, 0], [10, 10, 1, 0, 0]];
+        let samples = [[2, 0, 0, 0, 0], [10, 0, 1, 0, 0]];
         let one = Written { last_start: 1000, ..TEN };
         assert_eq!(verdicts(one, Some(TcpBuild::Dram), &samples), [Harmless, Harmless]);
     }
 
     #[test]
     fn a_timeout_with_no_answer_at_all_is_harmless() {
-        let samples = [[0, 0, 0, 0, 0], [0, 0, 1, 1, 1], [10, 6, 1, 0, 0]];
+        let samples = [[0, 0, 0, 0, 0], [0, 0, 1, 1, 1], [10, 0, 1, 0, 0]];
         assert_eq!(verdicts(TEN, Some(TcpBuild::Dram), &samples), [Harmless, Open, Harmless]);
     }
 }

@@ -107,7 +107,7 @@ impl Sender {
         let flushed = self.guarded(|sender| {
             while !sender.packets.is_empty() {
                 sender.sample()?;
-                if !sender.current.write(&mut sender.packets)? {
+                if !sender.current.write(&mut sender.packets, sender.engine)? {
                     return Ok(false);
                 }
             }
