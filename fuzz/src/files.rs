@@ -11,7 +11,7 @@ use accl_interop::decode::{Options, decode};
 use accl_interop::records::{self, Job};
 use accl_interop::replay::replay;
 use accl_interop::trace::{Backend, Trace};
-use accl_peer::cluster::{Cluster, ClusterBuilder, TransportKind};
+use accl_peer::cluster::{Cluster, ClusterBuilder, TcpBuild, TransportKind};
 use accl_transports::emulator::packet::{self, Unpacker};
 use accl_transports::fuzzing::packets;
 use tempfile::TempDir;
@@ -95,11 +95,15 @@ pub fn capture(input: &[u8]) {
         list.parse("192.0.2.1\n192.0.2.2").expect("an address list")
     });
     for cluster in [None, Some(&*CLUSTER)] {
-        let _ = decode(input, Options { cluster, payload_bytes: 70 }, &mut |event| {
-            assert!(!event.to_string().contains(char::is_control));
-            serde_json::to_writer(io::sink(), event).expect("an event is JSON");
-            Ok(())
-        });
+        let _ = decode(
+            input,
+            Options { cluster, tcp_build: Some(TcpBuild::Dram), payload_bytes: 70 },
+            &mut |event| {
+                assert!(!event.to_string().contains(char::is_control));
+                serde_json::to_writer(io::sink(), event).expect("an event is JSON");
+                Ok(())
+            },
+        );
     }
 }
 

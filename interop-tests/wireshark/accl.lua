@@ -47,6 +47,7 @@ local f = {
     wire = ProtoField.uint8("accl.call.wire_dtype", "Type on the wire", base.DEC, TYPES),
     reduction = ProtoField.uint8("accl.call.function", "Function", base.DEC, FUNCTIONS),
     data = ProtoField.bytes("accl.data", "Payload"),
+    padding = ProtoField.uint32("accl.padding", "Bytes of padding"),
     text = ProtoField.string("accl.text", "Text"),
     size = ProtoField.uint32("accl.greeting.size", "Ranks in the cluster"),
     from = ProtoField.uint32("accl.greeting.from", "From rank"),
@@ -134,12 +135,42 @@ local function show_message(tvb, at, payload, pinfo, tree)
     if payload then node:add(kind >= HELLO and payload(0, 1):string() == "{" and f.text or f.data, payload) end
 end
 
+local function flow_key(pinfo)
+    return table.concat({ tostring(pinfo.src), pinfo.src_port, tostring(pinfo.dst), pinfo.dst_port }, " ")
+end
+
+-- The zeros at `at` that pad a message to an FPGA (P2). Wireshark may hand them over without that message,
+-- so their number comes from the segment, which then ends on a word.
+local function padding_len(tvb, at)
+    local left = tvb:reported_len() - at
+    for len = left % WORD, math.min(left, left % WORD + WORD), WORD do
+        local seen = math.min(len, tvb:len() - at)
+        if len > 0 and tvb:raw(at, seen) == string.rep("\0", seen) and (len == left or is_header(tvb, at + len)) then
+            return len
+        end
+    end
+    return 0
+end
+
+-- The TCP flows that have shown a greeting or a stamp. They have no padding.
+local between_cpus = {}
+
 -- TCP (T6, T8). Wireshark puts each message together.
 local function dissect_tcp(tvb, pinfo, tree)
-    local at = 0
+    local at, key = 0, flow_key(pinfo)
     while at < tvb:len() do
+        local padding = between_cpus[key] and 0 or padding_len(tvb, at)
+        if padding > 0 then
+            local range = tvb(at, math.min(padding, tvb:len() - at))
+            tree:add(accl, range, "ACCL padding"):add(f.padding, range, padding)
+            at = at + padding
+            if at >= tvb:len() then break end
+        end
         local here, whole = tvb:len() - at, tvb:len() == tvb:reported_len() and pinfo.can_desegment > 0
         if here >= WORD and not is_header(tvb, at) then break end
+        if here >= WORD and (tvb(at + 32, 1):uint() ~= 0 or tvb:raw(at, #GREETING) == GREETING) then
+            between_cpus[key] = true
+        end
         local len = WORD + (here >= WORD and payload_len(tvb, at) or 0)
         if here < len and whole and len < 2 ^ 28 then
             pinfo.desegment_offset = at
@@ -158,11 +189,7 @@ end
 -- the number that is `due`, and the `write` under way. Wireshark may come back to a frame at any time,
 -- so each frame's first state is kept.
 local flows, frames = {}, {}
-function accl.init() flows, frames = {}, {} end
-
-local function flow_key(pinfo)
-    return table.concat({ tostring(pinfo.src), pinfo.src_port, tostring(pinfo.dst), pinfo.dst_port }, " ")
-end
+function accl.init() flows, frames, between_cpus = {}, {}, {} end
 
 local function flow_state(key, pinfo)
     local state = {}

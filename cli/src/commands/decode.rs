@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use accl_interop::decode::{DISSECTOR, DecodeError, Event, MAX_PAYLOAD_BYTES, Options, What, decode};
 use accl_peer::cluster::values::choice;
-use accl_peer::cluster::{ClusterBuilder, TransportKind};
+use accl_peer::cluster::{ClusterBuilder, TcpBuild, TransportKind};
 use clap::builder::RangedU64ValueParser;
 
 use crate::failure::Failure;
@@ -17,7 +17,7 @@ use crate::failure::Failure;
 /// It reads pcap and pcapng files of any size, with ACCL over TCP, UDP or RoCE among other traffic.
 /// QUIC is encrypted and cannot be decoded. The exit status is 1 if there is a fault or the file is cut short.
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  accl decode job.pcap --cluster cluster.toml\n  \
+#[command(after_help = "Examples:\n  accl decode job.pcap --cluster cluster.toml --tcp-build dram\n  \
     tcpdump -i eth0 -U -w - | accl decode - --faults\n  \
     accl decode interop-tests/traces/tcp-sendrecv-n2-f32-c2500-tag5-buf8k.json --json")]
 pub struct Args {
@@ -37,6 +37,9 @@ pub struct Args {
     /// Name the ranks, and tell FPGAs from CPUs, by this cluster file or address list
     #[arg(long, value_name = "FILE")]
     cluster: Option<PathBuf>,
+    /// Where the cards' TCP engine keeps received data: dram or bypass. It outranks the cluster file's tcp_build
+    #[arg(long, value_name = "BUILD", value_parser = choice::<TcpBuild>)]
+    tcp_build: Option<TcpBuild>,
     /// With an address list: the transport
     #[arg(long, value_name = "T", value_parser = choice::<TransportKind>, requires = "cluster")]
     transport: Option<TransportKind>,
@@ -79,7 +82,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
             .and_then(|()| out.write_all(b"\n")),
         out => writeln!(out, "{event}"),
     };
-    let options = Options { cluster: cluster.as_ref(), payload_bytes: args.bytes };
+    let options = Options { cluster: cluster.as_ref(), tcp_build: args.tcp_build, payload_bytes: args.bytes };
     let decoded = decode(Prompt { input, out: &out }, options, &mut print);
     out.borrow_mut().flush().map_err(Failure::output)?;
     let summary = decoded.map_err(|error| match error {

@@ -1,7 +1,7 @@
 //! What decoding finds, and how that reads as text and as JSON.
 
 use std::fmt::{self, Display, Formatter};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use accl_protocol::call::Op;
@@ -82,7 +82,7 @@ pub struct End {
     pub address: Option<SocketAddr>,
     /// From the cluster file, a greeting or the trace.
     pub rank: Option<usize>,
-    /// From the cluster file.
+    /// From the cluster file, or a card's handshake.
     pub kind: Option<RankKind>,
 }
 
@@ -103,10 +103,32 @@ pub struct Summary {
     pub snapped: u64,
     /// Packets that start a QUIC connection, or are of a cluster on `quic`.
     pub encrypted: u64,
+    /// Whether a card of unknown build took data over TCP, so that N1 and N2 were not checked.
+    pub unknown_build: bool,
+    /// Whether nothing said which end of a TCP link with an FPGA is the card.
+    pub unknown_card: bool,
     /// A link type whose packets were passed over.
     pub unknown_link_type: Option<u32>,
     /// Why the file could not be read to its end.
     pub damage: Option<String>,
+}
+
+impl Link {
+    /// The other direction.
+    pub(super) fn reversed(&self) -> Self {
+        Self { transport: self.transport, from: self.to, to: self.from }
+    }
+
+    /// Whether both are between the same addresses and ports.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        self.from.address == other.from.address && self.to.address == other.to.address
+    }
+}
+
+impl End {
+    pub(super) fn ip(&self) -> Option<IpAddr> {
+        self.address.map(|address| address.ip())
+    }
 }
 
 impl Message<'_> {
@@ -311,6 +333,15 @@ impl Display for Summary {
         ];
         for (packets, remark) in remarks.into_iter().filter(|(packets, _)| *packets > 0) {
             write!(f, "\n{} {remark}", count(packets, "packet"))?;
+        }
+        if self.unknown_build {
+            f.write_str(
+                "\nnot checked: whether a packet crosses a card's receive ring wrongly (N1, N2), which only DRAM \
+                 builds suffer; give --tcp-build dram or bypass, or tcp_build in the cluster file",
+            )?;
+        }
+        if self.unknown_card {
+            f.write_str("\nnot checked: a card's faults on links with no card's handshake; name the cards with --cluster")?;
         }
         match self.unknown_link_type {
             Some(number) => {

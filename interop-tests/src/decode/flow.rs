@@ -79,6 +79,7 @@ impl Flow {
     /// Takes the next packet, or the part of it that is new.
     pub fn feed(&mut self, mut bytes: Span<'_>, report: &mut Report<'_>) -> Shape {
         let mut shape = Shape { len: bytes.len, known: !self.guessed, ..Shape::default() };
+        shape.message = self.current();
         while bytes.len > 0 {
             match self.place {
                 Place::Foreign => break,
@@ -93,14 +94,21 @@ impl Flow {
                 Place::Header => {
                     shape.joins |= bytes.len < shape.len;
                     self.read_header(&mut bytes, report);
+                    if shape.message.is_none() {
+                        shape.message = self.current();
+                        shape.starts = true;
+                    }
+                    if self.current().is_some() {
+                        shape.padding = self.read_payload(&mut bytes, report);
+                    }
                 }
-                Place::Payload { .. } => self.read_payload(&mut bytes, report),
+                Place::Payload { .. } => shape.padding = self.read_payload(&mut bytes, report),
             }
         }
         (shape.open, shape.bare) = match self.place {
             Place::Header => (!self.kept.is_empty(), !self.kept.is_empty()),
             Place::Payload { header, left } => (true, left == header.payload_len()),
-            Place::Adrift | Place::Foreign => return Shape::default(),
+            Place::Adrift | Place::Foreign => return Shape { len: shape.len, ..Shape::default() },
         };
         shape.known &= self.ours && self.framing == Some(Framing::Fpga);
         shape
@@ -190,8 +198,7 @@ impl Flow {
         } else if self.guessed || !self.ours || self.framing.is_none() {
             match guess::header(&word) {
                 Some((header, _)) if self.guessed && header.stamp.op == 0 => {
-                    self.place = Place::Payload { header, left: header.payload_len() };
-                    return self.read_payload(bytes, report);
+                    return self.place = Place::Payload { header, left: header.payload_len() };
                 }
                 Some((_, framing)) => self.confirm(framing, report),
                 None if self.ours => {}
@@ -203,10 +210,7 @@ impl Flow {
         });
         let framing = self.framing.unwrap_or(Framing::Fpga);
         match header.and_then(|header| rules::fatal(&header, framing).map_or(Ok(header), Err)) {
-            Ok(header) => {
-                self.place = Place::Payload { header, left: header.payload_len() };
-                self.read_payload(bytes, report);
-            }
+            Ok(header) => self.place = Place::Payload { header, left: header.payload_len() },
             Err(breach) => {
                 self.fault(breach, report);
                 self.skipped += WORD as u64;
@@ -216,8 +220,9 @@ impl Flow {
         }
     }
 
-    fn read_payload(&mut self, bytes: &mut Span<'_>, report: &mut Report<'_>) {
-        let Place::Payload { header, left } = &mut self.place else { return };
+    /// Returns how many bytes of padding followed the payload.
+    fn read_payload(&mut self, bytes: &mut Span<'_>, report: &mut Report<'_>) -> usize {
+        let Place::Payload { header, left } = &mut self.place else { return 0 };
         let (header, part) = (*header, bytes.take(*left));
         if self.kept.len() == header.payload_len() - *left {
             let wanted = if guess::is_text(header.kind) { TEXT_BYTES } else { 0 }.max(report.payload_bytes);
@@ -225,22 +230,28 @@ impl Flow {
         }
         *left -= part.len;
         if *left > 0 {
-            return;
+            return 0;
         }
         let framing =
             self.framing.unwrap_or(if guess::is_text(header.kind) { Framing::Cpu } else { Framing::Fpga });
-        if framing == Framing::Fpga && self.link.transport != Transport::Tcp {
-            bytes.take(header.payload_len().wrapping_neg() % WORD);
-        }
+        let to_word = header.payload_len().wrapping_neg() % WORD;
+        let padding = match (framing, self.link.transport) {
+            (Framing::Cpu, _) => 0,
+            (Framing::Fpga, Transport::Tcp) => guess::padding(*bytes, to_word),
+            (Framing::Fpga, _) => to_word,
+        };
+        let padding = bytes.take(padding).len;
         // A guess stands if the message ends with its packet, or another follows.
         if self.guessed && bytes.len > 0 && guess::header(bytes.seen).is_none() {
             self.skipped += (WORD + header.payload_len()) as u64;
-            return self.lose(report);
+            self.lose(report);
+            return 0;
         } else if self.guessed {
             self.confirm(framing, report);
         }
         self.deliver(header, 0, report);
         self.place = Place::Header;
+        padding
     }
 
     fn deliver(&mut self, header: Header, lacks: usize, report: &mut Report<'_>) {
@@ -253,6 +264,9 @@ impl Flow {
         let flaw =
             (self.framing == Some(Framing::Fpga)).then(|| rules::with_fpga(&header, link.transport, segment));
         gap.into_iter().chain(flaw.flatten()).for_each(|breach| self.fault(breach, report));
+        if self.framing == Some(Framing::Fpga) && link.transport != Transport::Roce {
+            report.cards.message(link, &header, report.now);
+        }
     }
 
     /// Says how many bytes were passed over.

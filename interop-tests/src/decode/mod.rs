@@ -1,9 +1,11 @@
 //! From a capture or a trace to messages, and to the rules that they break. See `docs/decode.md`.
 //!
 //! A *flow* is one direction of a link. The module of each transport puts a flow's packets in order,
-//! and `flow` cuts their bytes into messages. Nothing is kept that grows with the input.
+//! and `flow` cuts their bytes into messages. `card` looks for the faults of a stock card. Nothing is kept
+//! that grows with the input.
 
 mod capture;
+mod card;
 mod event;
 mod flow;
 mod guess;
@@ -19,11 +21,11 @@ mod udp;
 
 use std::io::{self, Read};
 
-use accl_peer::cluster::Cluster;
+use accl_peer::cluster::{Cluster, TcpBuild};
 
 use self::capture::{Format, Frame};
 pub use self::event::{End, Event, Link, Message, Summary, Transport, What};
-use self::packet::{Packet, Protocol};
+use self::packet::{Content, Protocol};
 use self::report::Report;
 
 /// The longest record in a capture.
@@ -43,6 +45,8 @@ pub const DISSECTOR: &str = include_str!("../../wireshark/accl.lua");
 pub struct Options<'a> {
     /// Names the ranks in a capture, and says which are FPGAs.
     pub cluster: Option<&'a Cluster>,
+    /// The cards' build, in place of the cluster file's.
+    pub tcp_build: Option<TcpBuild>,
     /// How many bytes of each payload to keep.
     pub payload_bytes: usize,
 }
@@ -95,21 +99,25 @@ impl Flows {
     fn take(&mut self, frame: &Frame<'_>, report: &mut Report<'_>) {
         report.advance(frame.time);
         report.summary.snapped += u64::from(frame.bytes.len() < frame.len);
-        let packet = match Packet::parse(frame) {
-            Ok(Some(packet)) => packet,
-            Ok(None) => return,
-            Err(link_type) => return report.summary.unknown_link_type = Some(link_type),
-        };
-        match packet.protocol {
-            Protocol::Tcp(ref header) => self.tcp.take(&packet, header, report),
-            Protocol::Udp if roce::carries(&packet) => self.roce.take(&packet, report),
-            Protocol::Udp => self.udp.take(&packet, report),
+        match Content::parse(frame) {
+            Ok(Some(Content::Packet(packet))) => match packet.protocol {
+                Protocol::Tcp(ref header) => self.tcp.take(&packet, header, report),
+                Protocol::Udp if roce::carries(&packet) => self.roce.take(&packet, report),
+                Protocol::Udp => self.udp.take(&packet, report),
+            },
+            Ok(Some(Content::Bounce(packet))) => udp::bounce(&packet, report),
+            Ok(Some(Content::ArpRequest { sender, target })) => report.cards.ask(sender, target, report.now),
+            Ok(None) => {}
+            Err(link_type) => report.summary.unknown_link_type = Some(link_type),
         }
+        report.emit_findings();
     }
 
     fn finish(self, report: &mut Report<'_>) {
         self.tcp.finish(report);
         self.udp.finish(report);
         self.roce.finish(report);
+        report.cards.finish();
+        report.emit_findings();
     }
 }

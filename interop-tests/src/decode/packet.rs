@@ -1,9 +1,13 @@
-//! From a frame to the TCP segment or UDP datagram in it.
+//! From a frame to the TCP segment or UDP datagram in it, or to what ARP and ICMP say of a link.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use etherparse::checksum::Sum16BitWords;
-use etherparse::{EtherType, IpNumber, LaxNetSlice, LaxSlicedPacket, TcpSlice, TransportSlice, UdpSlice};
+use etherparse::icmpv4::DestUnreachableHeader;
+use etherparse::{
+    ArpOperation, EtherType, Icmpv4Type, IpNumber, LaxNetSlice, LaxSlicedPacket, TcpSlice, TransportSlice,
+    UdpSlice,
+};
 
 use super::capture::Frame;
 
@@ -12,6 +16,17 @@ use super::capture::Frame;
 pub struct Span<'a> {
     pub seen: &'a [u8],
     pub len: usize,
+}
+
+/// What a frame holds.
+pub enum Content<'a> {
+    Packet(Packet<'a>),
+    /// The start of a datagram that came back with "port unreachable".
+    Bounce(Packet<'a>),
+    ArpRequest {
+        sender: Ipv4Addr,
+        target: Ipv4Addr,
+    },
 }
 
 /// A segment or a datagram. Offload may have joined several.
@@ -53,8 +68,8 @@ impl<'a> Span<'a> {
     }
 }
 
-impl<'a> Packet<'a> {
-    /// The packet in `frame`, if it is TCP or UDP. The error is a link type that is not known.
+impl<'a> Content<'a> {
+    /// What `frame` holds, if it is of use. The error is a link type that is not known.
     #[inline]
     pub fn parse(frame: &Frame<'a>) -> Result<Option<Self>, u32> {
         let (bytes, mut tap) = (frame.bytes, (frame.interface, 0));
@@ -79,6 +94,26 @@ impl<'a> Packet<'a> {
         Ok(sliced.and_then(|sliced| Self::within(sliced, frame.len.saturating_sub(bytes.len()), tap)))
     }
 
+    #[inline]
+    fn within(sliced: LaxSlicedPacket<'a>, snapped: usize, tap: (u32, u8)) -> Option<Self> {
+        match (&sliced.net, &sliced.transport) {
+            (Some(LaxNetSlice::Arp(arp)), _) if arp.operation() == ArpOperation::REQUEST => {
+                let address = |bytes: &[u8]| <[u8; 4]>::try_from(bytes).ok().map(Ipv4Addr::from);
+                let sender = address(arp.sender_protocol_addr())?;
+                Some(Self::ArpRequest { sender, target: address(arp.target_protocol_addr())? })
+            }
+            (_, Some(TransportSlice::Icmpv4(icmp)))
+                if icmp.icmp_type() == Icmpv4Type::DestinationUnreachable(DestUnreachableHeader::Port) =>
+            {
+                let quoted = Packet::within(LaxSlicedPacket::from_ip(icmp.payload()).ok()?, 0, tap)?;
+                matches!(quoted.protocol, Protocol::Udp).then_some(Self::Bounce(quoted))
+            }
+            _ => Packet::within(sliced, snapped, tap).map(Self::Packet),
+        }
+    }
+}
+
+impl<'a> Packet<'a> {
     /// Whether its checksum shows that it crossed a wire as it is. Offload leaves the checksum unfinished.
     pub fn is_as_on_the_wire(&self) -> bool {
         let protocol = match self.protocol {

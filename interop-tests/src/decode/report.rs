@@ -5,8 +5,9 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use accl_peer::cluster::Cluster;
+use accl_peer::cluster::{Cluster, RankKind};
 
+use super::card::Cards;
 use super::event::{End, Event, Link, Summary, Transport, What};
 use super::rules::Sequences;
 use super::{MAX_PAYLOAD_BYTES, Options};
@@ -14,6 +15,7 @@ use super::{MAX_PAYLOAD_BYTES, Options};
 pub struct Report<'a> {
     pub summary: Summary,
     pub sequences: Sequences,
+    pub cards: Cards,
     pub cluster: Option<&'a Cluster>,
     pub payload_bytes: usize,
     /// The bytes that wait in all flows for a missing packet.
@@ -35,6 +37,13 @@ pub struct Moment {
     time: Option<Duration>,
 }
 
+impl Moment {
+    /// The time since `earlier`, or none if that is later or the capture has no times.
+    pub fn since(self, earlier: Self) -> Duration {
+        self.time.zip(earlier.time).map_or(Duration::ZERO, |(now, earlier)| now.saturating_sub(earlier))
+    }
+}
+
 impl<'a> Report<'a> {
     pub fn new(options: Options<'a>, sink: &'a mut dyn FnMut(&Event<'_>) -> io::Result<()>) -> Self {
         let (mut by_address, mut by_ip) = (HashMap::new(), HashMap::new());
@@ -45,6 +54,7 @@ impl<'a> Report<'a> {
         Self {
             summary: Summary::default(),
             sequences: Sequences::default(),
+            cards: Cards::new(options.cluster, options.tcp_build),
             cluster: options.cluster,
             payload_bytes: options.payload_bytes.min(MAX_PAYLOAD_BYTES),
             held: 0,
@@ -69,6 +79,7 @@ impl<'a> Report<'a> {
         let end = |address: SocketAddr| {
             let rank = self.by_address.get(&address).copied().or_else(|| *self.by_ip.get(&address.ip())?);
             let kind = self.cluster.zip(rank).map(|(cluster, rank)| cluster.ranks[rank].kind);
+            let kind = kind.or_else(|| self.cards.is_card(address.ip()).then_some(RankKind::Fpga));
             End { address: Some(address), rank, kind }
         };
         Link { transport, from: end(from), to: end(to) }
@@ -81,11 +92,25 @@ impl<'a> Report<'a> {
     }
 
     pub fn fault(&mut self, link: &Link, rule: &'static str, text: &str) {
+        self.cards.blame(link);
         self.emit(link, What::Fault { rule, text });
     }
 
     pub fn note(&mut self, link: &Link, text: &str) {
         self.emit(link, What::Note(text));
+    }
+
+    /// Reports what `cards` has found, each at the packet that it is about.
+    pub fn emit_findings(&mut self) {
+        let now = self.now;
+        for finding in std::mem::take(&mut self.cards.findings) {
+            self.now = finding.moment;
+            match finding.rule {
+                Some(rule) => self.emit(&finding.link, What::Fault { rule, text: &finding.text }),
+                None => self.note(&finding.link, &finding.text),
+            }
+        }
+        self.now = now;
     }
 
     pub fn emit(&mut self, link: &Link, what: What<'_>) {

@@ -28,12 +28,19 @@ pub struct Shape {
     /// Whether the last goes on in the next packet, and whether its payload has yet to start.
     pub open: bool,
     pub bare: bool,
+    /// The message that it starts or continues, and whether it starts it.
+    pub message: Option<Header>,
+    pub starts: bool,
+    /// The bytes at its end that follow a payload.
+    pub padding: usize,
+    /// Whether the capture shows it only as a part of a longer frame.
+    pub is_cut: bool,
 }
 
 impl Shape {
     /// The first rule for packets to an FPGA that it breaks.
     pub fn breach(self, transport: Transport) -> Option<Breach> {
-        let Self { len, known, joins, open, bare } = self;
+        let Self { len, known, joins, open, bare, is_cut, .. } = self;
         let (rule, what) = match () {
             () if !known => return None,
             () if joins => ("P1", "holds bytes of more than one message"),
@@ -47,7 +54,8 @@ impl Shape {
             }
             () => return None,
         };
-        Some((rule, format!("a packet of {len} bytes {what}")))
+        let origin = if is_cut { ", which offload cuts from this frame at the MSS," } else { "" };
+        Some((rule, format!("a packet of {len} bytes{origin} {what}")))
     }
 }
 
@@ -106,7 +114,7 @@ impl Sequences {
         } else if self.0.len() == 4 * MAX_FLOWS {
             self.0.clear();
         }
-        let hosts = [link.from, link.to].map(|end| end.address.map(|address| address.ip()));
+        let hosts = [link.from, link.to].map(|end| end.ip());
         let key = (hosts, header.src, header.session, context);
         let counters = self.0.entry(key).or_insert_with(|| Counters { due: vec![seqn], packet });
         let sure = std::mem::replace(&mut counters.packet, packet) >= sure_from;

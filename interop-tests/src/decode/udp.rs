@@ -180,6 +180,14 @@ impl Followed for Direction {
     }
 }
 
+/// Takes the start of a datagram that met a closed port.
+pub fn bounce(packet: &Packet<'_>, report: &mut Report<'_>) {
+    if let Some((header, Framing::Fpga)) = guess::header(packet.payload.seen) {
+        let link = report.link(Transport::Udp, packet.from, packet.to);
+        report.cards.bounce(&link, &header, report.now);
+    }
+}
+
 /// Whether a datagram is padded as QUIC's first is, and has a long header of version 1 (RFC 9000).
 fn starts_quic(bytes: Span<'_>) -> bool {
     matches!(bytes.seen, [0x80..=0xff, 0, 0, 0, 1, 8..=20, ..])

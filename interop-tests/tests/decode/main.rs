@@ -42,6 +42,7 @@ fn main() -> ExitCode {
                 recorded_call("cpu-udp.pcap", "tcpdump -i any -y LINUX_SLL", Wire::Offload)
             }),
             ("roce_between_cpus", || recorded_call("cpu-roce.pcapng", "tshark -i wire", Wire::Offload)),
+            ("the_dissector_reads_padded_messages", padded),
             ("a_notice_shows_its_text", notice),
             ("tcp_under_loss", || under_loss("tcp")),
             ("roce_under_loss", || under_loss("roce")),
@@ -143,6 +144,35 @@ fn notice() {
     dissector::agrees(&file, &events);
 }
 
+/// P2: a recording's messages, padded as for a card, in packets of the MSS that offload may hold together.
+fn padded() {
+    let trace = recording("tcp");
+    for wire in [Wire::Plain, Wire::Offload] {
+        let hosts = hosts(wire);
+        hosts[0].set("ipv4/tcp_timestamps", "0");
+        hosts.iter().for_each(|host| drop(host.run(&format!("ip link set {INTERFACE} mtu {}", 1408 + 40))));
+        let sniffer = Sniffer::start(&hosts, TCPDUMP);
+        let address = SocketAddr::from((hosts[1].ip, 5500));
+        let listener = hosts[1].enter(|| TcpListener::bind(address)).unwrap();
+        let mut sockets =
+            [hosts[0].enter(|| TcpStream::connect(address)).unwrap(), listener.accept().unwrap().0];
+        for rank in 0..2 {
+            sockets[rank].set_nodelay(true).unwrap();
+            for message in messages::recorded(&trace, rank, 1 - rank).unwrap() {
+                let mut bytes = [&message.header.encode()[..], &message.payload].concat();
+                bytes.resize(bytes.len().next_multiple_of(64), 0);
+                sockets[rank].write_all(&bytes).unwrap();
+                sockets[1 - rank].read_exact(&mut bytes).unwrap();
+            }
+        }
+        let file = sniffer.finish();
+        let (events, summary) = decoded(&file, None);
+        let sent = (0..2).map(|rank| messages::recorded(&trace, rank, 1 - rank).unwrap().len()).sum();
+        assert_eq!((summary.messages as usize, events.len()), (sent, sent), "{summary}");
+        dissector::agrees(&file, &events);
+    }
+}
+
 /// P1, P2: all that rank 0 sent in a recording, in one write.
 fn careless_tcp() {
     let trace = recording("tcp");
@@ -229,7 +259,7 @@ fn run(hosts: &[Host; 2], cluster: &Cluster, as_fpgas: bool, work: impl Fn(&Comm
 
 /// The events as `accl decode --json` prints them.
 fn decoded(file: &Path, cluster: Option<&Cluster>) -> (Vec<Value>, Summary) {
-    let (mut events, options) = (Vec::new(), Options { cluster, payload_bytes: 64 << 10 });
+    let (mut events, options) = (Vec::new(), Options { cluster, tcp_build: None, payload_bytes: 64 << 10 });
     let summary = decode(std::fs::File::open(file).unwrap(), options, &mut |event| {
         events.push(serde_json::to_value(event)?);
         Ok(())

@@ -1,6 +1,8 @@
 //! `accl decode` on traces, and on captures that tcpdump and tshark wrote, as they are and changed.
 
+mod card;
 mod rig;
+mod segment;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};

@@ -1,6 +1,7 @@
 //! The committed captures as frames that a test can change, and what `accl decode` makes of them.
 
 use std::fs::{self, File};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Output;
 use std::time::Duration;
@@ -24,6 +25,8 @@ pub const UDP_PAYLOAD: usize = IP + 28;
 pub struct Capture {
     pub header: PcapHeader,
     pub frames: Vec<Vec<u8>>,
+    /// When each was captured. Without these, frames are a microsecond apart.
+    pub times: Vec<Duration>,
 }
 
 pub struct Decoded {
@@ -54,18 +57,30 @@ pub fn essence(event: &Value) -> Value {
 
 impl Capture {
     pub fn load(name: &str) -> Self {
-        let file = File::open(path("captures").join(name)).unwrap();
         if name.ends_with("pcapng") {
+            let file = File::open(path("captures").join(name)).unwrap();
             let blocks = PcapNgReader::new(file).unwrap().into_iter().map(Result::unwrap);
             let data =
                 |block| if let Block::EnhancedPacket(it) = block { Some(it.data.to_vec()) } else { None };
-            return Self { header: PcapHeader::default(), frames: blocks.filter_map(data).collect() };
+            let frames = blocks.filter_map(data).collect();
+            return Self { header: PcapHeader::default(), frames, times: Vec::new() };
         }
-        let reader = PcapReader::new(file).unwrap();
-        Self {
-            header: reader.header(),
-            frames: reader.into_iter().map(|it| it.unwrap().data().into()).collect(),
-        }
+        Self { times: Vec::new(), ..Self::load_timed(name) }
+    }
+
+    /// A pcap file, with its times.
+    pub fn load_timed(name: &str) -> Self {
+        let reader = PcapReader::new(File::open(path("captures").join(name)).unwrap()).unwrap();
+        let header = reader.header();
+        let packets = reader.into_iter().map(Result::unwrap);
+        let (frames, times) = packets.map(|it| (it.data().to_vec(), it.timestamp())).unzip();
+        Self { header, frames, times }
+    }
+
+    /// Removes frames and their times.
+    pub fn remove(&mut self, frames: Range<usize>) {
+        self.frames.drain(frames.clone());
+        self.times.drain(frames);
     }
 
     /// The indices of the frames from rank 0 that are longer than any without a message.
@@ -81,7 +96,8 @@ impl Capture {
     pub fn file(&self, snap: usize) -> Vec<u8> {
         let mut writer = PcapWriter::with_header(Vec::new(), self.header).unwrap();
         for (at, frame) in (0..).zip(&self.frames) {
-            let (time, seen) = (Duration::from_micros(at), &frame[..frame.len().min(snap)]);
+            let time = self.times.get(at as usize).copied().unwrap_or(Duration::from_micros(at));
+            let seen = &frame[..frame.len().min(snap)];
             writer.write_packet(&PcapPacket::new(time, frame.len() as u32, seen).unwrap()).unwrap();
         }
         writer.into_inner()
