@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
-use accl_protocol::header::{Header, Kind};
+use accl_protocol::header::{Header, Kind, WORD};
 use accl_protocol::links::{LinkError, Taken};
 
 use super::packet::{self, Backend, Unpacker};
 use super::zmtp::{Connection, Publisher, Role};
 use crate::Watch;
 use crate::inbox::Inbox;
+use crate::packets::MAX_PACKET;
 use crate::route::link_error;
 
 /// Bytes of JSON that may wait to be sent to one node.
@@ -24,7 +25,10 @@ const READ_AHEAD: usize = 64 << 20;
 /// The emulator's own pause after a packet. Without it a done could overtake its write (Z5).
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// The most packets that the `tcp` back end can take at once (Z4).
+/// The longest packet that the `tcp` back end forwards before it has announced the next (Z4).
+const SHORT_PACKET: usize = 3 * WORD;
+
+/// The most packets of any length that it can take at once (Z4).
 const BURST: usize = 3;
 
 pub(super) struct Link {
@@ -42,7 +46,8 @@ pub(super) struct Link {
     cut: usize,
     /// Whether the last send or flush fell short for lack of room.
     blocked: bool,
-    packets: usize,
+    /// Packets since the last pause, from the first that was not short.
+    burst: usize,
     /// When the pause after a packet ends, and whether a send waits for that.
     resume: Option<(Instant, bool)>,
 }
@@ -60,7 +65,7 @@ impl Link {
             unpacker: Unpacker::new(backend),
             cut: 0,
             blocked: false,
-            packets: 0,
+            burst: 0,
             resume: None,
         }
     }
@@ -97,19 +102,24 @@ impl Link {
         if self.emulated && payload.is_empty() && matches!(header.kind, Kind::Eager | Kind::Write) {
             return Err(LinkError::System("a message with no payload would hang the emulator (E4)".into()));
         }
+        let can_stall = self.backend == Backend::Tcp && self.needs_pauses();
+        // A kernel that reads a stream sees where packets end, so those are cut as an FPGA would.
+        let limit = if can_stall && header.stream.is_none() { SHORT_PACKET } else { MAX_PACKET };
         let mut taken = Taken::Nothing;
         while self.has_room(out)? {
-            let (packet, len) = self.backend.pack(self.node, header, payload, self.cut);
+            let (packet, len) = self.backend.pack_within(limit, self.node, header, payload, self.cut);
             out.send(&[
                 self.topic.as_bytes(),
                 self.local.to_string().as_bytes(),
                 &packet::encode_data(&packet),
             ]);
             (self.cut, taken) = (self.cut + len, Taken::Part);
-            self.packets += 1;
-            let burst = self.backend == Backend::Tcp && self.packets.is_multiple_of(BURST);
-            if self.needs_pauses() && (burst || header.kind == Kind::Write) {
+            if can_stall && (self.burst > 0 || packet.len() > SHORT_PACKET) {
+                self.burst += 1;
+            }
+            if self.burst == BURST || (self.needs_pauses() && header.kind == Kind::Write) {
                 out.flush();
+                self.burst = 0;
                 self.resume = Some((Instant::now() + PAUSE, false));
             }
             if self.cut == payload.len() {

@@ -79,10 +79,22 @@ impl Backend {
     /// The packet of a message to `to` that starts `cut` bytes into its payload, and how many bytes
     /// of the payload it holds (Z4, Z5).
     pub fn pack(self, to: Node, header: &Header, payload: &[u8], cut: usize) -> (Vec<u8>, usize) {
+        self.pack_within(MAX_PACKET, to, header, payload, cut)
+    }
+
+    /// As [`pack`](Self::pack), with at most `limit` bytes of the message. RDMA allows only the largest (Z5).
+    pub(super) fn pack_within(
+        self,
+        limit: usize,
+        to: Node,
+        header: &Header,
+        payload: &[u8],
+        cut: usize,
+    ) -> (Vec<u8>, usize) {
         let write = self == Self::CytRdma && header.kind == Kind::Write;
         let head = if write { 0 } else { WORD };
         let offset = if cut == 0 { 0 } else { head + cut };
-        let mut packet = Vec::with_capacity(WORD + MAX_PACKET);
+        let mut packet = Vec::with_capacity(WORD + limit);
         if self == Self::CytRdma {
             let prefix = Prefix {
                 address: if write { header.address } else { 0 }.wrapping_add(offset as u64).into(),
@@ -94,7 +106,7 @@ impl Backend {
             };
             packet.extend_from_slice(prefix.as_bytes());
         }
-        let end = packet.len() + MAX_PACKET;
+        let end = packet.len() + limit;
         if cut == 0 {
             packet.extend_from_slice(&header.encode()[..head]);
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use accl_protocol::header::{Header, Kind, WORD};
 use accl_protocol::links::LinkError;
 use accl_protocol::settings::RankKind::{Cpu, Fpga};
-use accl_transports::emulator::packet::{Ports, Socket, Unpacker};
+use accl_transports::emulator::packet::{self, Ports, Socket, Unpacker};
 use accl_transports::emulator::zmtp::{Connection, Role};
 use accl_transports::emulator::{self, Backend};
 use accl_transports::{Listening, Network, StartError};
@@ -85,6 +85,21 @@ fn a_rank_exchanges_packets_with_libzmq_and_closes_once_they_are_read() {
     assert!(!closing.is_finished());
     mock.subscriber.shutdown(Shutdown::Both).unwrap();
     closing.join().unwrap();
+}
+
+/// Z4: four longer packets that wait at once can hang the `tcp` back end, however far apart they were sent.
+#[test]
+fn packets_for_the_tcp_back_end_are_short_unless_a_stream_would_show_it() {
+    let to_memory = message(0, 0, 960);
+    let to_stream = (Header { stream: Some(1), ..to_memory.0 }, to_memory.1.clone());
+    for (ours, lengths) in [(to_memory, &[192, 192, 192, 192, 192, 64][..]), (to_stream, &[1024])] {
+        let (mut caller, mut mock) = Mock::start();
+        caller.send(1, &ours).unwrap();
+        assert!(caller.0.flush(1).unwrap());
+        let packets = Vec::from_iter(lengths.iter().map(|_| mock.receive()));
+        assert_eq!(Vec::from_iter(packets.iter().map(Vec::len)), lengths);
+        assert_eq!(packets.concat(), wire(&ours));
+    }
 }
 
 #[test]
@@ -168,6 +183,18 @@ impl Mock {
         assert!(!connecting.is_finished(), "it must wait for the subscription");
         subscriber.write_all(b"\x00\x05\x010001").unwrap();
         (connecting.join().unwrap(), Self { publisher, subscriber })
+    }
+
+    /// The next packet. A frame has a size of one byte, or with flag 2 of eight.
+    fn receive(&mut self) -> Vec<u8> {
+        expect(&mut self.subscriber, b"\x01\x040001\x01\x010");
+        let mut flags = [0];
+        self.subscriber.read_exact(&mut flags).unwrap();
+        let mut size = [0; 8];
+        self.subscriber.read_exact(&mut size[if flags == [2] { 0 } else { 7 }..]).unwrap();
+        let mut json = vec![0; u64::from_be_bytes(size) as usize];
+        self.subscriber.read_exact(&mut json).unwrap();
+        packet::decode(&[b"1".into(), json]).unwrap().1
     }
 
     fn publish(&mut self, json: &str) {
