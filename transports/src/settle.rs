@@ -21,10 +21,20 @@ impl Settle {
         self.until = Some(Instant::now() + self.pause);
     }
 
+    /// Does without a sign of life if none has come after `patience`.
+    pub fn await_sign(&mut self, patience: Duration) {
+        self.until = Some(Instant::now() + patience.max(self.pause));
+    }
+
     /// Ends the pause: a card that sends a message has been initialised.
     #[inline]
     pub fn end(&mut self) {
         self.over = true;
+    }
+
+    /// Whether there is a pause at all.
+    pub fn is_set(&self) -> bool {
+        !self.pause.is_zero()
     }
 
     pub fn is_over(&self) -> bool {

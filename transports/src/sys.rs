@@ -3,7 +3,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::c_int;
@@ -107,12 +107,18 @@ pub(crate) fn other_user(socket: impl AsFd) -> io::Result<u32> {
     Ok(process_user_group[1])
 }
 
-/// Bytes written to a TCP socket that the peer has not acknowledged (`SIOCOUTQ`).
-pub(crate) fn unacknowledged(socket: impl AsFd) -> io::Result<usize> {
+/// Whether the peer of a TCP socket has yet to acknowledge more than `slack` bytes (`SIOCOUTQ`), and still can.
+pub(crate) fn is_owing(socket: &TcpStream, slack: usize) -> bool {
     let mut bytes: c_int = 0;
     // SAFETY: this request writes one int.
-    check(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })?;
-    Ok(bytes as usize)
+    let result = check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) });
+    result.is_ok() && bytes as usize > slack && tcp_info(socket).is_ok_and(|info| info.open)
+}
+
+/// Has `hook` run when the process calls `exit`, or this library is unloaded.
+pub(crate) fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: `hook` is a safe function, and the C library runs it before the code is unmapped.
+    unsafe { libc::atexit(hook) };
 }
 
 /// Sets a socket option whose value is an int.

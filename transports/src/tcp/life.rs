@@ -1,12 +1,13 @@
 //! Opening every link, and closing them.
 
 use std::io::Write;
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
 use accl_protocol::links::LinkError;
 use accl_protocol::settings::RankKind;
 
+use super::card::LAST_ACKS;
 use super::cpu::CpuLink;
 use super::dial::Dial;
 use super::door::Identity;
@@ -14,10 +15,6 @@ use super::{Link, Tcp};
 use crate::greeting::Greeting;
 use crate::route::patience;
 use crate::{Listening, StartError, Transport, Watch, sys};
-
-/// How long a card's connections outlast its last acknowledgement. It may send that twice, and the kernel
-/// would answer the second with a reset (N7).
-const LAST_ACKS: Duration = Duration::from_millis(100);
 
 impl Listening for Tcp {
     fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
@@ -168,11 +165,6 @@ fn wind_down(link: &mut CpuLink) -> bool {
         // This fails only on a connection that is gone already.
         let _ = link.reader.socket.shutdown(Shutdown::Write);
     }
-    flushed.is_err() || (flushed == Ok(true) && acknowledged(&link.reader.socket))
-}
-
-/// Whether the peer has acknowledged all data, or never will. The FIN counts as one byte, and need not be awaited.
-fn acknowledged(socket: &TcpStream) -> bool {
-    !(sys::unacknowledged(socket).is_ok_and(|bytes| bytes > 1)
-        && sys::tcp_info(socket).is_ok_and(|info| info.open))
+    // The FIN counts as one byte, and need not be awaited.
+    flushed.is_err() || (flushed == Ok(true) && !sys::is_owing(&link.reader.socket, 1))
 }

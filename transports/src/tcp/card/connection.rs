@@ -11,7 +11,7 @@ use socket2::SockRef;
 
 use super::dial::Dialled;
 use super::engine::Engine;
-use super::reserve::Reserve;
+use super::reserve::{Queue, Reserve};
 use super::retransmission::{Retransmissions, Verdict, Written};
 use super::sequence;
 use crate::packets::{MIN_PACKET, Packets};
@@ -78,7 +78,10 @@ impl Connection {
             origin: info.acknowledged,
             written: info.acknowledged,
             last_write: Instant::now(),
-            reserve: Reserve::new(info.window),
+            reserve: Reserve::new(
+                info.window,
+                if engine.is_card && build != Some(TcpBuild::Dram) { Queue::Doubtful } else { Queue::Whole },
+            ),
             retransmissions: Retransmissions::new(info),
             recovering: false,
         };

@@ -9,6 +9,7 @@ use accl_protocol::Node;
 use accl_protocol::header::WORD;
 use rustix::net::sockopt;
 
+use super::close;
 use super::sequence::{self, Steered};
 use crate::packets::{LINE, MAX_PACKET, padded_len};
 use crate::route::patience;
@@ -24,7 +25,9 @@ const SYN_RETRIES: libc::c_int = 2;
 /// How long a try that is under way has to succeed once the card has dialled, before a fresh one joins it.
 const GRACE: Duration = Duration::from_millis(5);
 
-/// The pause between tries where the order of the card's sessions matters, and its own dial is the cue.
+/// Where the order of the card's sessions matters, its own dial is the cue. Without one, the first try comes
+/// after this long, and the others after that pause.
+const DEFERRAL: Duration = Duration::from_secs(5);
 const SLOW_RETRY: Duration = Duration::from_secs(1);
 
 /// The bytes that timestamps take from each segment.
@@ -40,7 +43,8 @@ pub(super) struct CardDial {
     payload: usize,
     /// What happened on the last try.
     pub outcome: String,
-    began: Instant,
+    /// When it was first advanced.
+    began: Option<Instant>,
     tries: Vec<Dialled>,
     /// Whether no try has succeeded yet, and when the next then starts.
     wanted: bool,
@@ -59,19 +63,27 @@ pub(super) struct Dialled {
 }
 
 impl CardDial {
-    /// The next message, or the usual one, has `payload` bytes.
-    pub fn new(network: &Network, node: Node, payload: usize) -> Self {
-        let began = Instant::now();
+    /// The dial at start-up.
+    pub fn first(network: &Network, node: Node) -> Self {
+        let card = network.members[node];
+        let mut dial = Self::new(node, card.max_segment_size);
+        // Between two ranks every session leads to the right one.
+        dial.defers =
+            network.members.len() > 2 && !network.settle.is_zero() && !card.address.ip().is_loopback();
+        dial
+    }
+
+    /// A dial for a connection whose messages will have `payload` bytes.
+    pub fn new(node: Node, payload: usize) -> Self {
         Self {
             node,
             payload,
             outcome: "it did not answer".into(),
-            began,
+            began: None,
             tries: Vec::new(),
             wanted: true,
-            next: Some(began),
-            // Between two ranks every session leads to the right one.
-            defers: network.members.len() > 2 && !network.settle.is_zero(),
+            next: None,
+            defers: false,
         }
     }
 
@@ -85,6 +97,10 @@ impl CardDial {
     ///
     /// A try that is under way when another succeeds goes on, since the card may have made a session for it.
     pub fn advance(&mut self, network: &Network) -> Vec<Dialled> {
+        if self.began.is_none() {
+            let now = *self.began.insert(Instant::now());
+            self.next = Some(if self.defers { now + DEFERRAL.min(network.timeout / 4) } else { now });
+        }
         let mut open = self.collect();
         if open.is_empty() && self.wanted && self.next.take_if(|next| *next <= Instant::now()).is_some() {
             match self.start(network) {
@@ -125,7 +141,11 @@ impl CardDial {
             io::ErrorKind::TimedOut => "it did not answer".into(),
             _ => error.to_string(),
         };
-        let pause = if self.defers { SLOW_RETRY } else { patience(self.began.elapsed()) };
+        let pause = if self.defers {
+            SLOW_RETRY
+        } else {
+            patience(self.began.map(|began| began.elapsed()).unwrap_or_default())
+        };
         self.next.get_or_insert(Instant::now() + pause);
     }
 
@@ -147,7 +167,9 @@ impl CardDial {
         sys::set_option(&socket, libc::IPPROTO_TCP, libc::TCP_SYNCNT, SYN_RETRIES)?;
         // The card's window is the limit, and a default such as BBR would pace with timers. A refusal costs only speed.
         let _ = sockopt::set_tcp_congestion(&socket, "reno");
-        Ok(Dialled { socket: begin(socket, network, self.node)?.socket, first, packet })
+        let socket = begin(socket, network, self.node)?.socket;
+        close::guard(&socket);
+        Ok(Dialled { socket, first, packet })
     }
 }
 

@@ -20,6 +20,7 @@ use accl_protocol::links::LinkError;
 use rustix::event::{self, PollFd, PollFlags, Timespec};
 use smallvec::SmallVec;
 
+pub(super) use self::close::LAST_ACKS;
 use self::dial::CardDial;
 use self::sender::Sender;
 use super::HEADERS;
@@ -61,7 +62,7 @@ impl CardLink {
         Self {
             sender: None,
             node,
-            dial: CardDial::new(network, node, network.members[node].max_segment_size),
+            dial: CardDial::first(network, node),
             readers: Vec::new(),
             busy: false,
             has_dialled: false,
@@ -78,7 +79,9 @@ impl CardLink {
             self.readers.push(Reader::new(dialled.socket.clone()));
             if self.sender.is_none() {
                 let sender = self.sender.insert(Sender::new(network, self.node, dialled)?);
-                sender.learn_scale(self.scale);
+                if self.has_dialled {
+                    sender.note_dial(self.scale);
+                }
                 // Without `settle` the program has barriers of its own, and so knows its hosts.
                 if sender.engine.is_card && network.members.len() > 2 && !network.settle.is_zero() {
                     tracing::warn!(
@@ -115,17 +118,20 @@ impl CardLink {
             return false;
         }
         self.scale = self.scale.max(engine::offered_scale(&socket));
+        close::guard(&socket);
         let mut reader = Reader::new(socket);
         reader.inbox.push(first_bytes);
         self.readers.push(reader);
-        self.has_dialled = true;
+        let is_first = !std::mem::replace(&mut self.has_dialled, true);
         match &mut self.sender {
-            // Its host calls initialize() after this dial, and may have opened the port in an earlier run.
-            Some(sender) => {
-                sender.settle.sign_of_life();
-                sender.learn_scale(self.scale);
-            }
             None => self.dial.hurry(),
+            Some(sender)
+                if is_first && sender.engine.is_card && sender.has_released() && !self.has_spoken =>
+            {
+                let cause = "its host set it up only after this rank had given up waiting for that, and had sent messages";
+                self.ending = Some(sender.fail(LinkError::Lost(cause.into())));
+            }
+            Some(sender) => sender.note_dial(self.scale),
         }
         true
     }
@@ -196,14 +202,16 @@ impl CardLink {
         let Some(sender) = &mut self.sender else { return Vec::new() };
         let mut symptoms =
             Vec::from_iter(arp::symptom(network.address().ip(), network.members[self.node].address.ip()));
-        symptoms.extend(sender.symptom());
         if !sender.engine.is_card {
+            symptoms.extend(sender.symptom());
             return symptoms;
-        }
-        if !self.has_dialled && !self.has_spoken {
+        } else if self.has_dialled || self.has_spoken {
+            symptoms.extend(sender.symptom());
+        } else {
+            symptoms.extend(sender.symptom().filter(|_| sender.has_sent()));
             symptoms.push(Symptom::Cause(
                 "has accepted this rank's connection but made none of its own: its host has not started, dialled \
-                 before this rank listened, or is held off for a minute by the TIME_WAIT of a rank that was killed"
+                 before this rank listened, or is held off for a minute by the TIME_WAIT of a rank that was killed. Until it does, messages to it are held unless `settle` is 0s"
                     .into(),
             ));
         }

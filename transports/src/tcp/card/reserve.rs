@@ -18,9 +18,25 @@ const FIRST_PAUSE: Duration = Duration::from_micros(200);
 /// once 649 words wait, whatever window it shows (`rx_engine.cpp:1257`).
 const BYPASS_QUEUE: usize = 32 << 10;
 
+/// What a card that may be a bypass build gets until it has kept up for [`PROOF`] bytes. It drops the rest of a
+/// larger burst if its host is late, and each round of repeats then doubles the retransmission timeout.
+const CAUTIOUS: usize = 56 << 10;
+const PROOF: u64 = 1 << 20;
+
 /// The unread packets that ordinary ones may leave at a card. It queues a notification for each, and
 /// stops taking frames from any sender at 512 (`gen_config.py:250`).
 const UNREAD_PACKETS: usize = 384;
+
+/// What is known of the room that lies behind a card's window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Queue {
+    /// It holds all that the window shows.
+    Whole,
+    /// It may be that of a bypass build.
+    Doubtful,
+    /// It is that of a bypass build, and has overflowed.
+    Short,
+}
 
 pub(super) struct Reserve {
     /// The bytes of the window that pay for probes.
@@ -29,6 +45,9 @@ pub(super) struct Reserve {
     spent: usize,
     /// The largest window so far, which is that of a card with nothing unread.
     largest: usize,
+    queue: Queue,
+    /// Where in the stream the card last had much unread.
+    backlog_at: u64,
     /// How much ordinary packets may add to what is unread.
     most_unread: usize,
     /// The writes that the card may not have read: where each ends, and its packets. Then the sum of those.
@@ -38,11 +57,13 @@ pub(super) struct Reserve {
 
 impl Reserve {
     /// The reserve in a connection whose first window has `window` bytes.
-    pub fn new(window: usize) -> Self {
+    pub fn new(window: usize, queue: Queue) -> Self {
         Self {
             size: (PROBES * MIN_PACKET).min(window / 4).max(1),
             spent: 0,
             largest: window,
+            queue,
+            backlog_at: 0,
             most_unread: usize::MAX,
             writes: VecDeque::with_capacity(UNREAD_PACKETS + 2 * PROBES),
             unread_packets: 0,
@@ -53,7 +74,16 @@ impl Reserve {
     #[inline]
     pub fn see(&mut self, acknowledged: u64, window: usize) {
         self.largest = self.largest.max(window);
-        let read = acknowledged.saturating_sub((self.largest - window) as u64);
+        let unread = self.largest - window;
+        if unread > BYPASS_QUEUE {
+            self.backlog_at = acknowledged;
+        }
+        self.most_unread = match self.queue {
+            Queue::Short => BYPASS_QUEUE,
+            Queue::Doubtful if acknowledged < self.backlog_at + PROOF => CAUTIOUS,
+            _ => usize::MAX,
+        };
+        let read = acknowledged.saturating_sub(unread as u64);
         while let Some((_, packets)) = self.writes.pop_front_if(|(end, _)| *end <= read) {
             self.unread_packets -= packets;
         }
@@ -61,7 +91,7 @@ impl Reserve {
 
     /// From now on keeps within the queue of a bypass build, since each drop there costs a retransmission timeout.
     pub fn keep_within_queue(&mut self) {
-        self.most_unread = BYPASS_QUEUE;
+        self.queue = Queue::Short;
     }
 
     /// How much of the `room` in the window is for ordinary packets.
@@ -111,7 +141,7 @@ mod tests {
     /// N3.
     #[test]
     fn probes_outlast_a_reader_that_is_months_late_and_cost_a_late_one_a_third() {
-        let mut reserve = Reserve::new(65_535);
+        let mut reserve = Reserve::new(65_535, Queue::Whole);
         let mut room = 65_535 % MIN_PACKET + PROBES * MIN_PACKET;
         let mut waited = Duration::ZERO;
         while room > MIN_PACKET {

@@ -50,7 +50,13 @@ impl Sender {
     pub(super) fn new(network: &Network, node: Node, dialled: Dialled) -> std::io::Result<Self> {
         let (current, engine) = Connection::new(dialled, network.tcp_build)?;
         let mut settle = Settle::new(network.settle);
-        settle.sign_of_life();
+        if engine.is_card {
+            // Its port may be open from an earlier run, so the sign is its own dial. Coyote's host goes on
+            // without one if it started first.
+            settle.await_sign(network.timeout / 2);
+        } else {
+            settle.sign_of_life();
+        }
         Ok(Self {
             engine,
             settle,
@@ -68,8 +74,9 @@ impl Sender {
         })
     }
 
-    /// Notes the window scale of the card's own dial, which comes before its host is ready for messages.
-    pub fn learn_scale(&mut self, scale: u8) {
+    /// Notes the card's own dial, which offered `scale`, and which its host makes before `initialize()`.
+    pub fn note_dial(&mut self, scale: u8) {
+        self.settle.sign_of_life();
         if scale > self.engine.scale && !self.has_sent {
             self.engine.scale = scale;
             self.packets = packets_for(&self.current, self.engine);
@@ -135,6 +142,16 @@ impl Sender {
     pub fn give_up(&mut self) {
         self.held = false;
         self.blocked = false;
+    }
+
+    /// Whether messages were held for `settle`, and have been sent since.
+    pub fn has_released(&self) -> bool {
+        self.has_sent && self.settle.is_set()
+    }
+
+    /// Ends the link for `cause`, and returns it.
+    pub fn fail(&mut self, cause: LinkError) -> LinkError {
+        self.failure.insert(cause).clone()
     }
 
     pub fn has_sent(&self) -> bool {
@@ -240,7 +257,7 @@ impl Sender {
                  of 128, or build the card without window scaling{advice}"
             )));
         }
-        let dial = self.dial.get_or_insert_with(|| CardDial::new(network, self.node, len));
+        let dial = self.dial.get_or_insert_with(|| CardDial::new(self.node, len));
         let Some(dialled) = dial.advance(network).pop() else { return Ok(None) };
         self.dial = None;
         self.spares += 1;
