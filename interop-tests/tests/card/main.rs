@@ -37,14 +37,16 @@ fn main() -> ExitCode {
     let all = [&tcp[..], &UDP].concat();
     let (one_tcp, tcp_and_udp) = ([DRAM[0]], [DRAM[0], UDP[0]]);
     let rows: &[Row<'_>] = &tests![
-        data::a_late_reader_gets_everything on [DRAM[0], DRAM[1], BYPASS[0]],
+        data::a_late_reader_gets_everything on tcp,
         data::small_ragged_messages_arrive_each_way on all,
         data::large_ragged_messages_arrive_each_way on all,
         data::a_filled_hole_is_reported_by_the_sender on DRAM,
         data::a_lost_segment_does_no_harm on BYPASS,
         starting::the_cpu_may_start_first on tcp_and_udp,
         starting::the_card_may_start_first on tcp_and_udp,
+        starting::a_host_may_dial_long_after_its_ports_are_open on one_tcp,
         starting::a_card_may_send_on_the_cpus_connection_at_once on one_tcp,
+        starting::the_cpu_dials_once_and_no_earlier_than_a_card on one_tcp,
         closing::a_second_run_starts_at_once_after_a_reset on one_tcp,
         closing::a_second_run_needs_no_reset_with_true_sessions on one_tcp,
         closing::cards_go_on_after_a_rank_has_closed on [DRAM[0], BYPASS[1]],
