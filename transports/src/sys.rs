@@ -37,8 +37,6 @@ pub(crate) struct TcpInfo {
     pub segments_received: u32,
     /// The segments with data that have been sent, repeats included.
     pub segments_sent: u32,
-    /// The congestion window, in segments.
-    pub congestion_window: u32,
     /// The bytes that have been written and not yet sent.
     pub unsent: u32,
     /// The segments that have been sent and are not acknowledged.
@@ -88,7 +86,6 @@ pub(crate) fn tcp_info(socket: impl AsFd) -> io::Result<TcpInfo> {
         in_flight: field(24),
         duplicate_acks: field(28),
         in_flight_again: field(36),
-        congestion_window: field(80),
         retransmissions: field(100),
         acknowledged: u64::from_ne_bytes(std::array::from_fn(|byte| info[120 + byte])),
         segments_received: field(140),

@@ -35,12 +35,15 @@ pub fn udp_at(address: impl ToSocketAddrs, segment: usize) -> Socket {
     let socket = Socket::from(UdpSocket::bind(address).unwrap());
     socket.set_nonblocking(true).unwrap();
     socket.set_recv_buffer_size(4 << 20).unwrap();
-    for (name, value) in [(libc::UDP_SEGMENT, segment as libc::c_int), (libc::UDP_GRO, 1)] {
-        let (pointer, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
-        // SAFETY: the kernel reads `len` bytes, which is the size of `value`.
-        assert_eq!(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_UDP, name, pointer, len) }, 0);
-    }
+    set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, segment as libc::c_int);
+    set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
     socket
+}
+
+pub fn set_option(socket: &Socket, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+    let (pointer, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel reads `len` bytes, which is the size of `value`.
+    assert_eq!(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) }, 0);
 }
 
 pub fn address(socket: &Socket) -> SocketAddr {
@@ -51,9 +54,13 @@ pub fn peer(socket: &Socket) -> SocketAddr {
     socket.peer_addr().unwrap().as_socket().unwrap()
 }
 
-pub fn send_all(socket: &Socket, mut bytes: &[u8]) {
+pub fn send_all(socket: &Socket, bytes: &[u8]) {
+    send_with(socket, bytes, SendFlags::empty());
+}
+
+pub fn send_with(socket: &Socket, mut bytes: &[u8], flags: SendFlags) {
     while !bytes.is_empty() {
-        bytes = &bytes[spin(|| Ok(net::send(socket, bytes, SendFlags::empty())?))..];
+        bytes = &bytes[spin(|| Ok(net::send(socket, bytes, flags)?))..];
     }
 }
 
@@ -62,33 +69,53 @@ pub fn send_to(socket: &Socket, bytes: &[u8], to: &SocketAddr) {
     spin(|| Ok(net::sendto(socket, bytes, SendFlags::empty(), to)?));
 }
 
-/// Sends each packet as a TCP record of its own, many to a system call.
-pub fn send_records<'a>(socket: &Socket, mut packets: impl Iterator<Item = &'a [u8]>) {
-    const BATCH: usize = 64;
-    // SAFETY: zeros are valid for both types.
-    let (mut slices, mut messages): ([libc::iovec; BATCH], [libc::mmsghdr; BATCH]) =
-        unsafe { std::mem::zeroed() };
-    loop {
-        let mut count = 0;
-        for ((slice, message), packet) in slices.iter_mut().zip(&mut messages).zip(&mut packets) {
-            *slice = libc::iovec { iov_base: packet.as_ptr().cast_mut().cast(), iov_len: packet.len() };
-            (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (slice, 1);
-            count += 1;
+/// Room for the datagrams of one `recvmmsg`.
+pub struct Datagrams {
+    bytes: Vec<u8>,
+    lens: Vec<usize>,
+}
+
+impl Datagrams {
+    const COUNT: usize = 32;
+    const SLOT: usize = 4224;
+
+    pub fn new() -> Self {
+        Self { bytes: vec![0; Self::COUNT * Self::SLOT], lens: Vec::new() }
+    }
+
+    /// Waits for some, and returns them. The kernel gives their sources, as a rank with one socket needs.
+    pub fn receive(&mut self, socket: &Socket) -> impl Iterator<Item = &[u8]> {
+        type Arrays = (
+            [libc::iovec; Datagrams::COUNT],
+            [libc::sockaddr_in; Datagrams::COUNT],
+            [libc::mmsghdr; Datagrams::COUNT],
+        );
+        // SAFETY: zeros are valid for all three types.
+        let (mut slices, mut sources, mut messages): Arrays = unsafe { std::mem::zeroed() };
+        for (index, slot) in self.bytes.chunks_mut(Self::SLOT).enumerate() {
+            slices[index] = libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: slot.len() };
+            let message = &mut messages[index].msg_hdr;
+            message.msg_iov = &raw mut slices[index];
+            message.msg_iovlen = 1;
+            message.msg_name = (&raw mut sources[index]).cast();
+            message.msg_namelen = size_of::<libc::sockaddr_in>() as _;
         }
-        let mut rest = &mut messages[..count];
-        while !rest.is_empty() {
-            let sent = spin(|| {
-                // SAFETY: each message points to a slice, and each slice to a packet, that outlive the call.
-                let sent = unsafe {
-                    libc::sendmmsg(socket.as_raw_fd(), rest.as_mut_ptr(), rest.len() as _, libc::MSG_EOR as _)
-                };
-                usize::try_from(sent).map_err(|_| std::io::Error::last_os_error())
-            });
-            rest = &mut rest[sent..];
-        }
-        if count < BATCH {
-            return;
-        }
+        let count = spin(|| {
+            // SAFETY: each message points to an address and a slice, and each slice to a slot, that outlive the call.
+            let count = unsafe {
+                libc::recvmmsg(
+                    socket.as_raw_fd(),
+                    messages.as_mut_ptr(),
+                    Self::COUNT as _,
+                    0,
+                    std::ptr::null_mut(),
+                )
+            };
+            usize::try_from(count).map_err(|_| std::io::Error::last_os_error())
+        });
+        self.lens.clear();
+        self.lens.extend(messages[..count].iter().map(|message| message.msg_len as usize));
+        self.bytes.chunks(Self::SLOT).zip(&self.lens).map(|(slot, &len)| &slot[..len])
     }
 }
 

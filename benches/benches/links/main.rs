@@ -1,11 +1,14 @@
-//! The socket transports against bare socket loops, on loopback. `docs/transports.md` has the method.
+//! The socket transports against bare socket loops, on loopback and between network namespaces.
+//! `docs/performance.md` has the method.
 //!
 //! `cargo bench -p accl-benches --bench links [-- FILTER]` runs the cases whose names contain FILTER.
 
 mod bare;
+mod card;
 mod fpga;
 mod pingpong;
 mod quic;
+mod receiving;
 mod roce;
 
 use std::sync::Barrier;
@@ -27,7 +30,14 @@ struct Contest {
 
 fn main() {
     let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
-    println!("{:<30} {:>14} {:>14} {:>6} {:>7}", "case", "ours", "bare", "ratio", "target");
+    println!("{:<44} {:>14} {:>14} {:>6} {:>7}", "case", "ours", "bare", "ratio", "target");
+    match accl_testbed::obstacle(&[]) {
+        Some(obstacle) => println!("the cases beside a stand-in card did NOT run: {obstacle}"),
+        None => {
+            card::run(&filter);
+            receiving::run(&filter);
+        }
+    }
     for case in fpga::cases().filter(|case| case.to_string().contains(&filter)) {
         case.contest().print_speed(&case.to_string(), case.round_bytes(), 0.9);
     }
@@ -50,7 +60,7 @@ fn main() {
             let [ours, bare, ratio] = Contest { ours: players(bytes), bare: pingpong::bare(bytes) }.run();
             let [ours, bare] = [ours, bare].map(|seconds| seconds * 1e6 / (2 * pingpong::TRIPS) as f64);
             println!(
-                "{name:<30} {ours:>11.2} us {bare:>11.2} us {ratio:>6.2}  <= 1.1 {}",
+                "{name:<44} {ours:>11.2} us {bare:>11.2} us {ratio:>6.2}  <= 1.1 {}",
                 verdict(ratio <= 1.1)
             );
         }
@@ -60,22 +70,29 @@ fn main() {
 impl Contest {
     /// Runs a contest whose rounds each move `bytes`.
     fn print_speed(self, name: &str, bytes: usize, target: f64) {
-        let [ours, bare, ratio] = self.run();
-        let [ours, bare] = [ours, bare].map(|seconds| bytes as f64 / seconds / 1e9);
-        let verdict = verdict(1.0 / ratio >= target);
-        println!("{name:<30} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= {target} {verdict}", 1.0 / ratio);
+        print_speed(name, bytes, target, self.run());
     }
 
-    /// The median seconds of our rounds and of the bare ones, and the median ratio of neighbouring rounds.
     fn run(mut self) -> [f64; 3] {
-        let rounds: Vec<_> = (0..ROUNDS).map(|_| (round(&mut self.ours), round(&mut self.bare))).collect();
-        let median = |figure: fn(&(f64, f64)) -> f64| {
-            let mut figures: Vec<_> = rounds[1..].iter().map(figure).collect();
-            figures.sort_by(f64::total_cmp);
-            figures[figures.len() / 2]
-        };
-        [median(|round| round.0), median(|round| round.1), median(|round| round.0 / round.1)]
+        alternate(|| round(&mut self.ours), || round(&mut self.bare))
     }
+}
+
+fn print_speed(name: &str, bytes: usize, target: f64, [ours, bare, ratio]: [f64; 3]) {
+    let [ours, bare] = [ours, bare].map(|seconds| bytes as f64 / seconds / 1e9);
+    let verdict = verdict(1.0 / ratio >= target);
+    println!("{name:<44} {ours:>9.2} GB/s {bare:>9.2} GB/s {:>6.2}  >= {target} {verdict}", 1.0 / ratio);
+}
+
+/// The median seconds of our rounds and of the bare ones, and the median ratio of neighbouring rounds.
+fn alternate(mut ours: impl FnMut() -> f64, mut bare: impl FnMut() -> f64) -> [f64; 3] {
+    let rounds: Vec<_> = (0..ROUNDS).map(|_| (ours(), bare())).collect();
+    let median = |figure: fn(&(f64, f64)) -> f64| {
+        let mut figures: Vec<_> = rounds[1..].iter().map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        figures[figures.len() / 2]
+    };
+    [median(|round| round.0), median(|round| round.1), median(|round| round.0 / round.1)]
 }
 
 /// Runs each part on a core of its own, and returns the seconds that the slower took.

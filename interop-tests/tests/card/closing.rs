@@ -69,7 +69,7 @@ pub fn cards_go_on_after_a_rank_has_closed(build: Build) {
     );
 }
 
-/// N7: the program returns from `main`, and the kernel closes whatever is left.
+/// N7: the program exits with its rank open, and the kernel closes what is left.
 pub fn cards_go_on_after_a_ranks_process_has_ended(build: Build) {
     let job = Job::new(build, "fcf", SHORT_SETTLE);
     let mut cards = job.ready_cards();
@@ -90,7 +90,7 @@ pub fn run_as_child() -> Option<ExitCode> {
     println!("listening");
     let world = listener.connect().unwrap();
     cpu_part(&world).unwrap();
-    Some(ExitCode::SUCCESS)
+    std::process::exit(0)
 }
 
 fn greeting() -> Data {

@@ -161,7 +161,7 @@ impl Connection {
         if self.recovering || self.check == Check::Sent {
             return Ok(false);
         }
-        let (mut budget, mut count) = (self.reserve.usable(self.room()), self.usable_packets(engine));
+        let (mut budget, mut count) = (self.reserve.usable(self.room()), self.reserve.usable_packets());
         let probes = budget < first || count == 0;
         if probes {
             if !self.is_idle() || self.until_probe() > Duration::ZERO {
@@ -233,20 +233,6 @@ impl Connection {
     #[inline]
     fn room(&self) -> usize {
         (self.info.acknowledged + self.info.window as u64).saturating_sub(self.written) as usize
-    }
-
-    /// While the build is unknown, the kernel gets only what it can send at once: a segment that it
-    /// first sent in the course of a recovery would pass for one that the card had kept (N8).
-    #[inline]
-    fn usable_packets(&self, engine: Engine) -> usize {
-        let TcpInfo { congestion_window, in_flight, unsent, segment, .. } = self.info;
-        let sendable = (congestion_window.saturating_sub(in_flight) as usize)
-            .saturating_sub((unsent as usize).div_ceil(segment));
-        self.reserve.usable_packets().min(if engine.has_ring() && engine.build.is_none() {
-            sendable
-        } else {
-            usize::MAX
-        })
     }
 
     fn until_probe(&self) -> Duration {

@@ -34,6 +34,9 @@ const CONNECTIONS: usize = 4;
 /// How long an FPGA that has closed our connection, and has never dialled, is given to do so.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// How far this rank's dial may lag behind the card's before its host may have sent a message.
+const LATE: Duration = Duration::from_millis(50);
+
 /// Why upstream's EasyNet hosts send to the wrong rank, and the cure (N6).
 const SESSION_TABLE: &str = "upstream's configure_tcp() for EasyNet takes a rank's number for that of its session, \
     which holds only for two ranks on freshly reset cards, and otherwise sends data to the wrong rank; make it store \
@@ -48,7 +51,10 @@ pub(super) struct CardLink {
     readers: Vec<Reader>,
     /// Whether the last look found a message, so that the next is likely to.
     busy: bool,
-    has_dialled: bool,
+    /// When the FPGA first dialled.
+    dialled: Option<Instant>,
+    /// How long after that this rank's own dial succeeded.
+    lag: Duration,
     has_spoken: bool,
     /// The window scale in its own dial.
     scale: u8,
@@ -65,7 +71,8 @@ impl CardLink {
             dial: CardDial::first(network, node),
             readers: Vec::new(),
             busy: false,
-            has_dialled: false,
+            dialled: None,
+            lag: Duration::ZERO,
             has_spoken: false,
             scale: 0,
             last_end: None,
@@ -79,7 +86,8 @@ impl CardLink {
             self.readers.push(Reader::new(dialled.socket.clone()));
             if self.sender.is_none() {
                 let sender = self.sender.insert(Sender::new(network, self.node, dialled)?);
-                if self.has_dialled {
+                if let Some(dialled) = self.dialled {
+                    self.lag = dialled.elapsed();
                     sender.note_dial(self.scale);
                 }
                 // Without `settle` the program has barriers of its own, and so knows its hosts.
@@ -104,7 +112,7 @@ impl CardLink {
     /// Whether nothing has been sent yet, and the card's own dial may still have something to tell.
     #[inline]
     pub fn is_unmet(&self) -> bool {
-        !self.has_dialled && self.sender.as_ref().is_some_and(|sender| !sender.has_sent())
+        self.dialled.is_none() && self.sender.as_ref().is_some_and(|sender| !sender.has_sent())
     }
 
     /// Why this rank's dial has not succeeded, if it has not.
@@ -122,7 +130,8 @@ impl CardLink {
         let mut reader = Reader::new(socket);
         reader.inbox.push(first_bytes);
         self.readers.push(reader);
-        let is_first = !std::mem::replace(&mut self.has_dialled, true);
+        let is_first = self.dialled.is_none();
+        self.dialled.get_or_insert_with(Instant::now);
         match &mut self.sender {
             None => self.dial.hurry(),
             Some(sender)
@@ -177,7 +186,7 @@ impl CardLink {
             let _ = self.dial(network);
         }
         if let (true, Some((when, cause))) = (self.readers.is_empty(), &self.last_end)
-            && (self.has_dialled || (when.elapsed() >= GRACE && !caller_waits()))
+            && (self.dialled.is_some() || (when.elapsed() >= GRACE && !caller_waits()))
         {
             self.ending = Some(cause.clone());
         }
@@ -191,7 +200,7 @@ impl CardLink {
         match self.readers.first() {
             _ if !reading => {}
             _ if self.ending.is_some() => watch.at_most(Duration::ZERO),
-            None => watch.at_most(if self.has_dialled { Duration::ZERO } else { GRACE / 4 }),
+            None => watch.at_most(if self.dialled.is_some() { Duration::ZERO } else { GRACE / 4 }),
             Some(current) if current.inbox.left() > 0 => current.watch(watch),
             Some(_) => self.readers.iter().for_each(|reader| reader.watch(watch)),
         }
@@ -205,7 +214,7 @@ impl CardLink {
         if !sender.engine.is_card {
             symptoms.extend(sender.symptom());
             return symptoms;
-        } else if self.has_dialled || self.has_spoken {
+        } else if self.dialled.is_some() || self.has_spoken {
             symptoms.extend(sender.symptom());
         } else {
             symptoms.extend(sender.symptom().filter(|_| sender.has_sent()));
@@ -224,7 +233,10 @@ impl CardLink {
         } else if !self.has_spoken && sender.has_sent() {
             symptoms.push(sender.settle.too_short());
         }
-        if network.members.len() > 2 || !self.has_spoken {
+        if self.lag > LATE && !self.has_spoken {
+            let lag = self.lag;
+            symptoms.push(Symptom::Cause(format!("accepted this rank's connection only {lag:.1?} after making its own, and hangs if it sent on that session before: {SESSION_TABLE}")));
+        } else if network.members.len() > 2 || !self.has_spoken {
             symptoms.push(Symptom::Hint(format!("may send on the wrong connection: {SESSION_TABLE}")));
         }
         symptoms.extend(narrow.map(Symptom::Hint));

@@ -40,7 +40,8 @@ enum Recovery {
     /// No two messages lay behind the hole.
     Harmless,
     /// Segments arrived behind the hole, and each that has been acknowledged since was sent again first.
-    AllResent,
+    /// So many of those that were in flight at the start are left.
+    AllResent(u32),
 }
 
 impl Retransmissions {
@@ -58,15 +59,15 @@ impl Retransmissions {
         let recovery = match self.recovery {
             None if info.retransmissions == last.retransmissions => return Verdict::Harmless,
             None => self.begin(&last, info, written, build),
-            Some(Recovery::AllResent) if !was_all_resent(&last, info) => None,
+            Some(Recovery::AllResent(left)) => left_to_resend(&last, info, left).map(Recovery::AllResent),
             recovery => recovery,
         };
         self.recovery = recovery.filter(|_| info.acknowledged < written.end);
         match recovery {
             None => Verdict::Joined,
+            Some(Recovery::AllResent(0)) => Verdict::Bypass,
             Some(_) if self.recovery.is_some() => Verdict::Open,
-            Some(Recovery::Harmless) => Verdict::Harmless,
-            Some(Recovery::AllResent) => Verdict::Bypass,
+            Some(_) => Verdict::Harmless,
         }
     }
 
@@ -92,17 +93,19 @@ impl Retransmissions {
         if is_alone || is_unanswered {
             Some(Recovery::Harmless)
         } else {
-            (is_open && is_exact && duplicate_acks > 0 && build.is_none()).then_some(Recovery::AllResent)
+            (is_open && is_exact && duplicate_acks > 0 && build.is_none())
+                .then_some(Recovery::AllResent(info.in_flight))
         }
     }
 }
 
-/// Whether every segment that was acknowledged between two samples can have been sent again.
-fn was_all_resent(last: &TcpInfo, info: &TcpInfo) -> bool {
-    let acknowledged =
+/// How many of the `left` segments are not yet acknowledged, unless one was without having been sent again.
+fn left_to_resend(last: &TcpInfo, info: &TcpInfo, left: u32) -> Option<u32> {
+    let total =
         |info: &TcpInfo| info.segments_sent.wrapping_sub(info.retransmissions).wrapping_sub(info.in_flight);
+    let acknowledged = total(info).wrapping_sub(total(last)).min(left);
     let resent = last.in_flight_again + info.retransmissions.wrapping_sub(last.retransmissions);
-    acknowledged(info).wrapping_sub(acknowledged(last)) + info.in_flight_again <= resent
+    (acknowledged + info.in_flight_again <= resent).then_some(left - acknowledged)
 }
 
 #[cfg(test)]
