@@ -143,13 +143,10 @@ end
 -- so their number comes from the segment, which then ends on a word.
 local function padding_len(tvb, at)
     local left = tvb:reported_len() - at
-    for len = left % WORD, math.min(left, left % WORD + WORD), WORD do
-        local seen = math.min(len, tvb:len() - at)
-        if len > 0 and tvb:raw(at, seen) == string.rep("\0", seen) and (len == left or is_header(tvb, at + len)) then
-            return len
-        end
-    end
-    return 0
+    local len = left % WORD
+    local seen = math.min(len, tvb:len() - at)
+    local is_zero = len > 0 and tvb:raw(at, seen) == string.rep("\0", seen)
+    return is_zero and (len == left or is_header(tvb, at + len)) and len or 0
 end
 
 -- The TCP flows that have shown a greeting or a stamp. They have no padding.

@@ -68,9 +68,10 @@ pub fn find(packet: Span<'_>, framing: Option<Framing>, ours: bool) -> Option<us
 
 /// How many of the bytes that follow a payload in a TCP packet are padding, with `to_word` left in its last word (P2).
 ///
-/// An FPGA pads nothing, and a CPU rank pads with zeros. No header starts with four zeros (P5).
+/// An FPGA pads nothing, and a CPU rank pads with zeros. No header starts with four zeros (P5). A further word
+/// would not be padding: a card reads it as a header (`tcp_depacketizer.cpp:147`).
 pub fn padding(rest: Span<'_>, to_word: usize) -> usize {
-    let zeros = rest.seen.iter().take(to_word + WORD).take_while(|&&byte| byte == 0).count();
+    let zeros = rest.seen.iter().take(to_word).take_while(|&&byte| byte == 0).count();
     let fits = |&len: &usize| {
         if len == rest.len {
             return zeros >= rest.seen.len();
@@ -78,7 +79,7 @@ pub fn padding(rest: Span<'_>, to_word: usize) -> usize {
         len <= zeros && rest.seen.get(len..).and_then(header).is_some() && header(rest.seen).is_none()
     };
     let partial = if (4..to_word).contains(&rest.len) { rest.len } else { 0 };
-    [to_word, to_word + WORD, partial].into_iter().find(fits).unwrap_or(0)
+    [to_word, partial].into_iter().find(fits).unwrap_or(0)
 }
 
 fn is_stamp(stamp: &Stamp) -> bool {

@@ -183,6 +183,17 @@ fn a_line_in_the_padding_does_no_harm() {
     }
 }
 
+/// P5: a card drops the rest of a message's last word, and takes the next for a header.
+#[test]
+fn a_further_word_of_zeros_is_no_padding() {
+    let mut capture = load(PADDED);
+    capture.remove(10..capture.frames.len());
+    let mut longer = Segment::of(&capture.frames[9]).unwrap();
+    longer.append(&[0; 64]);
+    capture.frames[9] = longer.frame;
+    assert_faults(PADDED, &capture.decode(&flags(PADDED, "dram")), &[("P5", 10, "empty")]);
+}
+
 /// N8: a capture further down the wire lacks the lost segment.
 #[test]
 fn a_loss_shows_wherever_the_capture_was_taken() {

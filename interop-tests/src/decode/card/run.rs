@@ -73,8 +73,10 @@ impl Run {
     }
 
     /// Whether a handshake on `outward`, the card's direction of a connection, belongs to the next run.
+    ///
+    /// A card dials each rank once in a run. A CPU rank may dial again, to get past a line (N2).
     pub fn ends_with(&self, outward: &Link, is_dialler: bool, number: u32) -> bool {
-        self.closed.is_some() || self.sessions.repeats(outward, is_dialler, number)
+        self.closed.is_some() || (is_dialler && self.sessions.redials(outward, number))
     }
 
     pub fn connect(

@@ -62,10 +62,9 @@ impl Sessions {
         self.peers.get(&peer).is_some_and(|peer| peer.dialled.is_some())
     }
 
-    /// Whether the pair has made this kind of connection before, other than in this very handshake.
-    pub fn repeats(&self, outward: &Link, is_dialler: bool, number: u32) -> bool {
-        let peer = outward.to.ip().and_then(|ip| self.peers.get(&ip));
-        let earlier = peer.and_then(|peer| if is_dialler { peer.dialled } else { peer.accepted });
+    /// Whether the card has dialled this rank before, other than in this very handshake.
+    pub fn redials(&self, outward: &Link, number: u32) -> bool {
+        let earlier = outward.to.ip().and_then(|ip| self.peers.get(&ip)?.dialled);
         earlier.is_some_and(|earlier| !earlier.link.is(outward) || earlier.number != number)
     }
 
