@@ -1,6 +1,7 @@
 //! `accl decode` on the captures taken at a simulated card, as they are and changed (N1 to N8).
 
 use std::fs;
+use std::time::Duration;
 
 use super::rig::{Capture, Decoded, path};
 use super::segment::Segment;
@@ -208,6 +209,20 @@ fn a_loss_shows_wherever_the_capture_was_taken() {
     assert_faults(name, &capture.decode(&flags(name, "dram")), &[]);
 }
 
+/// N8: a bypass build's recovery, changed so that the card proves to have kept message 6 when message 5 comes again.
+#[test]
+fn a_further_hole_shows_during_a_recovery() {
+    let name = "good-tcp-loss-bypass/card0";
+    let mut capture = load(name);
+    // Messages 3 and 4 are acknowledged together, which closes the first hole.
+    capture.remove(30..32);
+    capture.remove(26..27);
+    let mut decoded = capture.decode(&flags(name, "dram"));
+    decoded.events.retain(|event| event["packet"].as_u64() > Some(28));
+    let expected = [("N8", 30, "a segment of message 5 was lost or late, and came in packet 29")];
+    assert_faults(name, &decoded, &expected);
+}
+
 /// N8: a card sends again all that is unacknowledged as one segment, which any build takes for one packet.
 #[test]
 fn a_retransmission_that_joins_messages_is_flagged_once_it_is_taken() {
@@ -233,6 +248,20 @@ fn a_datagram_before_the_cards_scan_is_lost() {
     capture.remove(513..516);
     capture.frames.rotate_right(1);
     assert_faults(name, &capture.decode(&cluster(name)), &[("N4", 1, "still scanning")]);
+}
+
+/// N4: a card that sends nothing may have had nothing to send, unless the other rank waited for it.
+#[test]
+fn a_message_before_the_cards_dial_is_a_fault_once_its_sender_gives_up() {
+    let name = "good-tcp-call-allreduce/card0";
+    let mut capture = load(name);
+    // What remains is the first message, both handshakes and the CPU rank's FIN.
+    capture.remove(20..24);
+    capture.remove(12..19);
+    let decoded = capture.decode(&flags(name, "bypass"));
+    assert!(decoded.faults().is_empty() && decoded.says("may have discarded it"));
+    capture.times[12] += Duration::from_secs(5);
+    assert_faults(name, &capture.decode(&flags(name, "bypass")), &[("N4", 8, "message 0 came before")]);
 }
 
 /// N5: after a reset a card's SYN is the very same, and starts a new connection all the same.

@@ -26,8 +26,11 @@ pub struct Recovery {
     repairs: Vec<Repair>,
     /// The end of all that came again.
     repeated: u64,
+    /// The end of all that was sent before a segment that the card needed again. None of it is still on its way.
+    overtaken: u64,
 }
 
+#[derive(Clone)]
 struct Repair {
     bytes: Range<u64>,
     moment: Moment,
@@ -47,7 +50,7 @@ pub struct Loss {
 }
 
 impl Recovery {
-    /// Only the first that an acknowledgement covers is of use, so no more are kept.
+    /// A sender repeats fewer at once.
     const MAX_REPAIRS: usize = 256;
 
     /// Whether the stream ends at `end`, and all of it is acknowledged.
@@ -85,24 +88,35 @@ impl Recovery {
         self.acknowledged = Some((upto, now));
         self.gap.take_if(|gap| gap.end <= upto);
         let covered = self.repairs.iter().take_while(|repair| repair.bytes.end <= upto).count();
-        let Some(repair) = self.repairs.drain(..covered).next() else {
+        let mut covered = self.repairs.drain(..covered);
+        let Some(first) = covered.next() else {
             self.has_hole = false;
             return None;
         };
+        let last = covered.next_back().unwrap_or_else(|| first.clone());
+        drop(covered);
         let had_hole = self.has_hole;
         // A hole of several segments stays open while each is acknowledged alone.
-        self.has_hole &= upto == repair.bytes.end && upto < repair.sent;
+        self.has_hole &= upto == first.bytes.end && upto < first.sent;
         // With one segment behind the hole, or none, no acknowledgement need be repeated.
-        let waited = repair.moment.since(since);
-        let is_prompt = upto >= repair.sent && now.since(repair.moment) * PROMPT < waited;
-        let was_due = repair.bytes.start <= before;
-        let is_lost = repair.fills_gap || (was_due && (had_hole || is_prompt));
+        let is_answer = now.since(first.moment) * PROMPT < first.moment.since(since);
+        let was_due = first.bytes.start <= before;
+        // A card that was only slow would go on in steps, with the segments that it had first.
+        let is_settled = upto >= first.sent || upto == first.bytes.end;
+        let is_lost = first.fills_gap || (was_due && (had_hole || (is_answer && is_settled)));
+        if !is_lost && before >= self.overtaken {
+            return None;
+        }
+        self.overtaken = self.overtaken.max(last.sent);
+        let repair = if is_lost { first } else { last };
         let end = upto.min(repair.sent).max(repair.bytes.end);
-        is_lost.then_some(Loss {
+        // Among repeated segments a card acknowledges two at once. Only what never came again shows a further hole.
+        let was_kept = end > self.repeated;
+        (is_lost || was_kept).then_some(Loss {
             taken: repair.bytes.start..end,
             segment: repair.bytes,
             moment: repair.moment,
-            shows_dram: had_hole && end > self.repeated,
+            shows_dram: had_hole && was_kept,
         })
     }
 }

@@ -130,9 +130,12 @@ impl Run {
             return;
         }
         let activity = |ip: IpAddr| peers.get(&ip).copied().unwrap_or_default();
-        start.conclude(sent, timing, activity, findings);
+        let earlier = findings.len();
         if sent == 0 {
             sessions.explain_silence(timing, activity, findings);
+        }
+        if findings.len() == earlier {
+            start.conclude(sent, timing, activity, findings);
         }
     }
 }

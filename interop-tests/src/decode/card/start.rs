@@ -121,7 +121,8 @@ impl Start {
                     && opening.count.abs_diff(first.header.count) as usize <= WORD
             });
             let finished = peer.silence.is_some() && !timing.closed_late(peer);
-            if (in_ring && first.followed && !finished) || timing.timed_out(peer) {
+            let gave_up = if first.before_dial { timing.closed_late(peer) } else { timing.timed_out(peer) };
+            if gave_up || (in_ring && first.followed && !finished) {
                 let text = format!(
                     "{message} came {when}, and the card never went on, as when the soft reset in initialize() \
                      discards a message; {CURE}"
