@@ -99,7 +99,7 @@ impl Recovery {
         // A hole of several segments stays open while each is acknowledged alone.
         self.has_hole &= upto == first.bytes.end && upto < first.sent;
         // With one segment behind the hole, or none, no acknowledgement need be repeated.
-        let is_answer = now.since(first.moment) * PROMPT < first.moment.since(since);
+        let is_answer = now.since(first.moment).saturating_mul(PROMPT) < first.moment.since(since);
         let was_due = first.bytes.start <= before;
         // A card that was only slow would go on in steps, with the segments that it had first.
         let is_settled = upto >= first.sent || upto == first.bytes.end;

@@ -13,7 +13,7 @@ mod scan;
 mod sessions;
 mod start;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use accl_peer::cluster::{Cluster, RankKind, TcpBuild};
@@ -31,6 +31,8 @@ use super::tcp::Syn;
 /// What is known of every card, by its address.
 pub struct Cards {
     cards: BTreeMap<IpAddr, Card>,
+    /// Each card with each host that it has dealt with. Pairs past [`MAX_FLOWS`] are not followed.
+    pairs: BTreeSet<[IpAddr; 2]>,
     /// What has been found and not yet reported.
     pub findings: Vec<Finding>,
     stated_build: Option<TcpBuild>,
@@ -90,6 +92,7 @@ impl Cards {
         }
         Self {
             cards,
+            pairs: BTreeSet::new(),
             findings: Vec::new(),
             stated_build: build.or(cluster.and_then(|cluster| cluster.firmware.tcp_build)),
             ranks: cluster.map(|cluster| cluster.ranks.len()),
@@ -138,6 +141,9 @@ impl Cards {
 
     /// Takes the SYN-ACK that accepts the dial of `link`. `number` tells this handshake from others.
     pub fn connect(&mut self, link: &Link, number: u32, now: Moment) {
+        if !self.follows(link) {
+            return;
+        }
         for (outward, is_dialler) in [(*link, true), (link.reversed(), false)] {
             let Some(card) = real(&mut self.cards, outward.from.ip()) else { continue };
             if is_dialler {
@@ -166,7 +172,7 @@ impl Cards {
 
     /// Takes a message on a link with an FPGA.
     pub fn message(&mut self, link: &Link, header: &Header, now: Moment) {
-        if header.kind != Kind::Eager {
+        if header.kind != Kind::Eager || !self.follows(link) {
             return;
         }
         let mut sender_scanned = false;
@@ -211,6 +217,16 @@ impl Cards {
         for card in self.cards.values_mut() {
             card.run.conclude(self.timing, &mut self.findings);
         }
+    }
+
+    /// Whether `link` has a card at one end, and there is room to follow it.
+    fn follows(&mut self, link: &Link) -> bool {
+        let (Some(from), Some(to)) = (link.from.ip(), link.to.ip()) else { return false };
+        let pair = [from.min(to), from.max(to)];
+        if self.pairs.len() < MAX_FLOWS && pair.iter().any(|ip| self.cards.contains_key(ip)) {
+            self.pairs.insert(pair);
+        }
+        self.pairs.contains(&pair)
     }
 
     /// Starts to follow a host that may be a card, unless the cluster file has said which are.

@@ -60,9 +60,16 @@ impl Receiver {
         self.recovery.segment(at..at + len as u64, now);
     }
 
-    /// Takes the new packet at `at`, in the order of the stream. Offload may have cut it further if it is not `exact`.
-    pub fn packet(&mut self, link: &Link, at: u64, shape: Shape, exact: bool, report: &mut Report<'_>) {
-        let message = name(shape.message.as_ref());
+    /// Takes the new packet at `at`, in the order of the stream. Offload may have cut it further unless it `is_exact`.
+    pub fn packet(
+        &mut self,
+        link: &Link,
+        at: u64,
+        shape: Shape,
+        is_exact: impl Fn() -> bool,
+        report: &mut Report<'_>,
+    ) {
+        let message = || name(shape.message.as_ref());
         if let Some(header) = shape.message.filter(|_| shape.starts || self.messages.is_empty()) {
             if self.messages.len() == MAX_MESSAGES {
                 self.messages.pop_front();
@@ -74,6 +81,7 @@ impl Receiver {
             && let Some(close) = report.cards.close_before(link)
         {
             self.reported_close = true;
+            let message = message();
             let text = format!(
                 "{message} comes after {close}. A card takes a close for an empty packet, and then hangs on data \
                  from any rank; close without a FIN, or only when every rank has finished"
@@ -85,8 +93,9 @@ impl Receiver {
         report.summary.unknown_build |= build.memory.is_none();
         let crossing = Crossing::of(at, shape.len - shape.padding);
         let Some(crossing) = crossing.filter(|_| build.memory == Some(TcpBuild::Dram)) else { return };
+        let message = message();
         match crossing.breach(build.scaled == Some(true)) {
-            Some((rule, how)) if exact || !crossing.is_aligned() => {
+            Some((rule, how)) if is_exact() || !crossing.is_aligned() => {
                 let text = format!(
                     "{message} arrives wrong, with no error: its packet of {} bytes {how}",
                     shape.len

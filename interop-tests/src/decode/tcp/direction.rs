@@ -97,18 +97,17 @@ impl Direction {
         // A card heeds no MSS (P6).
         let mss = self.mss.filter(|_| link.from.kind != Some(RankKind::Fpga));
         let room = mss.map(|mss| mss.saturating_sub(options).max(WORD)).filter(|&room| bytes.len > room);
-        let is_long = bytes.len + options > USUAL_MSS;
-        let origin = || match self.mss {
-            _ if room.is_some() => Origin::Cut,
-            _ if packet.is_as_on_the_wire() => Origin::Wire,
+        let is_long = self.mss.is_none() && bytes.len + options > USUAL_MSS;
+        // The checksum is dear, so this is asked only where it matters.
+        let origin = || match room {
+            Some(_) => Origin::Cut,
+            None if packet.is_as_on_the_wire() => Origin::Wire,
             None if is_long => Origin::Offload,
-            _ => Origin::Unsure,
+            None => Origin::Unsure,
         };
-        // The checksum is dear, and cuts matter only to an FPGA.
-        let matters = self.flow.framing != Some(Framing::Cpu)
+        let may_lead_to_fpga = self.flow.framing != Some(Framing::Cpu)
             && (!self.flow.is_unknown() || guess::header(bytes.seen).is_some());
-        let origin = if matters { origin() } else { Origin::Offload };
-        let limit = room.filter(|_| matters).unwrap_or(bytes.len);
+        let limit = room.filter(|_| may_lead_to_fpga).unwrap_or(bytes.len);
         while bytes.len > 0 {
             let segment = bytes.take(limit);
             if let Some(receiver) = self.receiver.as_mut().filter(|_| self.tap == packet.tap) {
@@ -120,7 +119,7 @@ impl Direction {
                 self.feed(at, segment, origin, report);
             } else {
                 report.summary.early += ours;
-                self.early.hold(at, segment, origin, report);
+                self.early.hold(at, segment, origin(), report);
             }
             at += segment.len as u64;
         }
@@ -129,7 +128,7 @@ impl Direction {
     /// Feeds the segments whose turn has come, and those up to `given_up` whatever is missing before them.
     pub fn release(&mut self, given_up: u64, report: &mut Report<'_>) {
         while let Some((at, held)) = self.early.pop(self.due.max(given_up), report) {
-            self.feed(at, held.bytes(), held.about, report);
+            self.feed(at, held.bytes(), || held.about, report);
         }
         if let Some(fin) = self.fin.take_if(|fin| *fin <= self.due.max(given_up)) {
             self.skip_to(fin, report);
@@ -141,7 +140,7 @@ impl Direction {
         }
     }
 
-    fn feed(&mut self, at: u64, mut bytes: Span<'_>, origin: Origin, report: &mut Report<'_>) {
+    fn feed(&mut self, at: u64, mut bytes: Span<'_>, origin: impl Fn() -> Origin, report: &mut Report<'_>) {
         self.skip_to(at, report);
         let repeated = bytes.take((self.due - at) as usize).len;
         self.due += bytes.len as u64;
@@ -149,21 +148,24 @@ impl Direction {
             return;
         }
         let mut shape = self.flow.feed(bytes, report);
-        shape.is_cut = origin == Origin::Cut;
-        // A receiver's offload joins whole packets, however short. An FPGA has none.
-        let to_fpga = self.flow.link.to.kind == Some(RankKind::Fpga);
-        let offloaded = match origin {
-            Origin::Wire => false,
-            Origin::Unsure => shape.joins && !shape.open && !to_fpga,
-            Origin::Cut => !to_fpga,
-            Origin::Offload => true,
-        };
         if repeated > 0 {
             return;
         }
-        self.flow.judge(shape, |_| offloaded, report);
+        if shape.breach(Transport::Tcp).is_some() {
+            let origin = origin();
+            shape.is_cut = origin == Origin::Cut;
+            // A receiver's offload joins whole packets, however short. An FPGA has none.
+            let to_fpga = self.flow.link.to.kind == Some(RankKind::Fpga);
+            let offloaded = match origin {
+                Origin::Wire => false,
+                Origin::Unsure => shape.joins && !shape.open && !to_fpga,
+                Origin::Cut => !to_fpga,
+                Origin::Offload => true,
+            };
+            self.flow.judge(shape, |_| offloaded, report);
+        }
         if let Some(receiver) = self.receiver.as_mut().filter(|_| self.flow.ours) {
-            receiver.packet(&self.flow.link, at, shape, origin != Origin::Offload, report);
+            receiver.packet(&self.flow.link, at, shape, || origin() != Origin::Offload, report);
         }
         let kinds = [self.flow.link.from.kind, self.flow.link.to.kind];
         report.summary.unknown_card |= shape.known && kinds == [None, None];
