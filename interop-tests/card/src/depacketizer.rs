@@ -98,11 +98,6 @@ impl TcpDepacketizer {
         self.words.extend(words);
     }
 
-    /// The words that it has been sent and has not read.
-    pub fn backlog(&self) -> usize {
-        self.words.len()
-    }
-
     /// Goes on until it lacks a notification, a word or a buffer.
     pub fn run(&mut self, buffers: &mut Buffers) {
         let progress = &mut self.progress;

@@ -15,10 +15,12 @@ const ACK_DELAY: Duration = Duration::from_micros(64);
 const FIFO_WORDS: usize = 1024;
 /// It takes a segment while more words than this are free, whatever window it has advertised.
 const FIFO_RESERVE: usize = 375;
+/// With this many unread, the engine stalls, and frames are lost behind it (`gen_config.py:250`).
+const NOTIFICATIONS: usize = 512;
 
 impl Engine {
     pub fn receive(&mut self, segment: &Segment) {
-        if self.receive_jammed {
+        if self.receive_jammed || self.notifications.len() >= NOTIFICATIONS {
             return;
         }
         let found = self.sessions.iter().position(|session| {
@@ -106,7 +108,7 @@ impl Engine {
 
     fn receive_payload(&mut self, id: SessionId, segment: &Segment) {
         let queued: usize = self.fifo.iter().map(|packet| packet.len().div_ceil(WORD)).sum();
-        let fifo_has_room = queued + self.depacketizer.backlog() + FIFO_RESERVE < FIFO_WORDS;
+        let fifo_has_room = queued + FIFO_RESERVE < FIFO_WORDS;
         let outcome = self.sessions[id].receiver.receive(segment, fifo_has_room);
         match outcome {
             Outcome::InOrder => self.announce(id, segment),
