@@ -136,10 +136,10 @@ impl Inbox {
         &mut self.bytes[self.tail..][..len]
     }
 
-    /// The first `len` bytes that were written to [`spare`](Self::spare) and are not yet added.
+    /// What was written to [`spare`](Self::spare) and is not yet added, and whatever lies behind it.
     #[inline]
-    pub fn unfilled(&self, len: usize) -> &[u8] {
-        &self.bytes[self.tail..][..len]
+    pub fn unfilled(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.tail..]
     }
 
     /// Adds the first `len` bytes of [`spare`](Self::spare).

@@ -17,6 +17,10 @@ pub const LINE: usize = 64 << 10;
 /// Bytes that may wait to be sent to one FPGA.
 const CAPACITY: usize = 256 << 10;
 
+/// How far ahead of the caller's bytes their successors are fetched. The next message usually follows in
+/// memory, and the processor's own prefetcher stops at each page.
+const AHEAD: usize = 4096;
+
 /// The sending side of a link that cuts messages into a buffer of bounded size.
 pub(crate) trait Sender {
     /// Cuts as much of a message as the buffer has room for.
@@ -67,11 +71,22 @@ impl Packets {
     /// Cuts as much of a message as there is room for.
     #[inline]
     pub fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
+        self.take_until(header, payload, CAPACITY)
+    }
+
+    /// Likewise, but takes no more once `waiting` bytes wait.
+    #[inline]
+    pub fn take_until(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        waiting: usize,
+    ) -> Result<Taken, LinkError> {
         if payload.is_empty() {
             return Err(empty_message());
         }
         let mut taken = Taken::Nothing;
-        while self.bytes.len() + self.packet <= CAPACITY {
+        while !self.is_full() && self.bytes.len() - self.sent < waiting {
             let mut size = 0;
             if self.cut == 0 {
                 self.bytes.extend_from_slice(&Header { stamp: Stamp::default(), ..*header }.encode());
@@ -79,6 +94,7 @@ impl Packets {
             }
             let rest = &payload[self.cut..];
             let len = rest.len().min(self.limit(size + rest.len()) - size);
+            accl_simd::prefetch(&rest[..len], AHEAD);
             self.bytes.extend_from_slice(&rest[..len]);
             size += len;
             if self.padded && !size.is_multiple_of(WORD) {
@@ -127,6 +143,12 @@ impl Packets {
         *first -= MIN_PACKET;
         self.sizes.push_front(MIN_PACKET);
         MIN_PACKET
+    }
+
+    /// Whether nothing more can be taken until everything has been sent.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.bytes.len() + self.packet > CAPACITY
     }
 
     /// Whether everything was sent.

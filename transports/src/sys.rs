@@ -189,6 +189,8 @@ pub(crate) fn receive_datagrams(socket: impl AsFd, into: &mut [u8]) -> io::Resul
 }
 
 /// Does what [`receive_datagrams`] does for each of `slots`, in one system call, for as long as datagrams wait.
+///
+/// One that is too long for its slot is cut, and keeps its true length.
 #[inline]
 pub(crate) fn receive_many<'a>(
     socket: impl AsFd,
@@ -205,7 +207,9 @@ pub(crate) fn receive_many<'a>(
     }
     let (fd, no_timeout) = (socket.as_fd().as_raw_fd(), std::ptr::null_mut());
     // SAFETY: the first `count` messages are initialised, and point to envelopes and slots that outlive the call.
-    let read = check(unsafe { libc::recvmmsg(fd, messages.as_mut_ptr().cast(), count, 0, no_timeout) })?;
+    let read = check(unsafe {
+        libc::recvmmsg(fd, messages.as_mut_ptr().cast(), count, libc::MSG_TRUNC as _, no_timeout)
+    })?;
     for message in &messages[..read as usize] {
         // SAFETY: `read` is at most `count`, and the kernel has filled in that many.
         arrivals.push(unsafe {
@@ -214,6 +218,12 @@ pub(crate) fn receive_many<'a>(
         });
     }
     Ok(())
+}
+
+/// How many slots are worth offering after a read that gave `arrivals`. Each costs time, also when nothing waits.
+#[inline]
+pub(crate) fn slots_after(arrivals: &[Arrival]) -> usize {
+    (8 * arrivals.len()).clamp(4, ARRIVALS)
 }
 
 /// What the kernel needs and tells about one read, besides its bytes.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use accl_protocol::header::WORD;
 use accl_testbed::Host;
-use accl_transports::{Transport, tcp, udp};
+use accl_transports::{Network, Transport, tcp, udp};
 use rustix::net::RecvFlags;
 use socket2::Socket;
 
@@ -47,7 +47,7 @@ fn over_tcp(case: Case, ours: bool) -> Round {
     let [own, card] = addresses(&hosts, 5500);
     let listener = card::listen(&hosts[1], card, Window::Scaled, case.segment());
     let receive: Box<dyn FnMut()> = if ours {
-        let network = fpga::network([own, card]);
+        let network = network(case, [own, card]);
         Box::new(case.our_receiver(hosts[0].enter(|| tcp::listen(&network).unwrap().connect().unwrap())))
     } else {
         Box::new(bare_stream(case, card::dial(&hosts[0], card, 4096)))
@@ -61,7 +61,7 @@ fn over_udp(case: Case, ours: bool) -> Round {
     case.frame(&case.data(), &mut wire);
     let [own, card] = addresses(&hosts, 5500);
     let receive: Box<dyn FnMut()> = if ours {
-        let network = fpga::network([own, card]);
+        let network = network(case, [own, card]);
         Box::new(case.our_receiver(hosts[0].enter(|| udp::listen(&network).unwrap().connect().unwrap())))
     } else {
         let (socket, mut datagrams, mut data) =
@@ -167,6 +167,12 @@ fn timed(work: &mut dyn FnMut()) -> Duration {
     let began = Instant::now();
     work();
     began.elapsed()
+}
+
+fn network(case: Case, addresses: [SocketAddr; 2]) -> Network {
+    let mut network = fpga::network(addresses);
+    network.members[0].max_segment_size = case.payload;
+    network
 }
 
 fn addresses(hosts: &[Host; 2], port: u16) -> [SocketAddr; 2] {

@@ -28,6 +28,15 @@ pub fn zip<const N: usize>(out: &mut [u8], operands: Operands<'_>, op: impl Fn([
     portable::zip(out, operands, op);
 }
 
+/// Starts to load into the cache as many bytes as `bytes` has, from `ahead` bytes further on. They need not exist.
+#[inline]
+pub fn prefetch(bytes: &[u8], ahead: usize) {
+    #[cfg(target_arch = "x86_64")]
+    x86::prefetch(bytes, ahead);
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (bytes, ahead);
+}
+
 /// Adds or multiplies f16 values. `TRUNCATE` is as in [`narrow`]; of two NaNs the left one survives.
 pub fn compute_f16<const PRODUCT: bool, const TRUNCATE: bool>(out: &mut [u8], operands: Operands<'_>) {
     #[cfg(target_arch = "x86_64")]

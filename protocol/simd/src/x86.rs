@@ -8,6 +8,15 @@ use half::{bf16, f16};
 
 use crate::{Lanes, Operands, portable};
 
+/// See [`prefetch`](super::prefetch).
+#[inline]
+pub fn prefetch(bytes: &[u8], ahead: usize) {
+    for line in bytes.chunks(64) {
+        // SAFETY: every x86-64 has SSE, and a prefetch neither reads nor faults, whatever its address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(ahead).cast()) };
+    }
+}
+
 /// Proof that this CPU has AVX2, F16C and FMA.
 #[derive(Clone, Copy)]
 pub struct Cpu(());

@@ -1,5 +1,6 @@
 //! RoCE v2 over an ordinary UDP socket, with FPGAs, RDMA cards and other CPU ranks (Q1 to Q16).
 
+mod batch;
 mod connection;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -20,6 +21,7 @@ use accl_protocol::header::Header;
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
 use accl_protocol::settings::RankKind;
 
+use self::batch::Batch;
 use self::connection::Connection;
 use self::icrc::{Flow, HEADERS};
 use self::link::Link;
@@ -29,7 +31,6 @@ use crate::inbox::Inbox;
 use crate::packets::MAX_PACKET;
 use crate::rdma::{self, Connections, Dialect, Peer, QueuePair, ROCE_PORT, Settings};
 use crate::route::{link_error, no_link};
-use crate::udp::batch::Batch;
 use crate::udp::port::Port;
 use crate::{Listening, Network, StartError, Watch, sys};
 

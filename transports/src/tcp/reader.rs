@@ -28,11 +28,18 @@ pub(super) struct Reader {
     small: bool,
     /// Whether the last read got all that it asked for, so that more is likely to wait.
     backlog: bool,
+    /// How much is read when the size of the next message is not known.
+    glance: usize,
 }
 
 impl Reader {
     pub fn new(socket: Arc<TcpStream>) -> Self {
-        Self { socket, inbox: Inbox::new(RUN + WORD), small: true, backlog: false }
+        Self { socket, inbox: Inbox::new(RUN + WORD), small: true, backlog: false, glance: GLANCE }
+    }
+
+    /// A reader of messages that should have at most `payload` bytes.
+    pub fn of_at_most(payload: usize, socket: Arc<TcpStream>) -> Self {
+        Self { glance: if payload <= LARGE { RUN } else { GLANCE }, ..Self::new(socket) }
     }
 
     #[inline]
@@ -82,8 +89,8 @@ impl Reader {
         }
         let wanted = match self.inbox.left() {
             _ if self.small && self.backlog => RUN,
-            0 => GLANCE,
-            _ if self.small => GLANCE,
+            0 => self.glance,
+            _ if self.small => self.glance,
             left => (left + WORD).min(RUN),
         };
         self.backlog = self.receive(wanted) == wanted;

@@ -9,7 +9,6 @@ use accl_protocol::header::WORD;
 use accl_protocol::links::LinkError;
 
 use super::HEADERS_V4;
-use super::batch::Batch;
 use super::paced::Paced;
 use super::port::Port;
 use super::reassembly::Reassembly;
@@ -18,7 +17,7 @@ use crate::dropped::Dropped;
 use crate::inbox::Inbox;
 use crate::packets::MAX_PACKET;
 use crate::route::link_error;
-use crate::sys::{self, Arrival};
+use crate::sys::{self, ARRIVALS, Arrival};
 use crate::{Network, Symptom, Watch};
 
 /// The most reads in one call, so that a flood cannot hold the caller.
@@ -32,7 +31,9 @@ pub(super) struct Fpgas {
     pub links: Vec<FpgaLink>,
     port: Port,
     own: IpAddr,
-    batch: Batch,
+    /// The link that was last awaited, into whose inbox datagrams are read, and what the last read gave.
+    target: usize,
+    arrivals: Vec<Arrival>,
     /// When the ARP table is next read, and how often it has been.
     next_look: Instant,
     looks: u32,
@@ -51,16 +52,19 @@ pub(super) struct FpgaLink {
 }
 
 impl Fpgas {
-    pub fn new(port: Port, own: IpAddr) -> Self {
-        Self {
+    pub fn new(port: Port, own: IpAddr) -> io::Result<Self> {
+        // A card's datagrams have no checksum, so Linux never joins them. This makes that hold for any sender.
+        sys::set_option(&*port.socket, libc::SOL_UDP, libc::UDP_GRO, 0)?;
+        Ok(Self {
             links: Vec::new(),
             port,
             own,
-            batch: Batch::new(),
+            target: 0,
+            arrivals: Vec::with_capacity(ARRIVALS),
             next_look: Instant::now(),
             looks: 0,
             dropped: Dropped::default(),
-        }
+        })
     }
 
     /// Adds a link to `node`, over a route whose datagrams hold `room` bytes, and returns its index.
@@ -85,6 +89,7 @@ impl Fpgas {
     /// Reads until link `index` has something for the caller, or the socket is empty.
     #[inline]
     pub fn fill(&mut self, index: usize) -> &mut Inbox {
+        self.target = index;
         for _ in 0..READS {
             if self.inbox(index).ready() || !self.receive() {
                 break;
@@ -179,10 +184,16 @@ impl Fpgas {
         self.next_look = Instant::now() + LOOK;
     }
 
-    /// Reads one batch into the links' inboxes. False if there was nothing.
+    /// Reads one batch of datagrams. Full ones for the target's link land where they belong. False if there was nothing.
     fn receive(&mut self) -> bool {
-        let Self { links, batch, dropped, .. } = self;
-        match batch.read(&self.port) {
+        let Self { links, target, arrivals, dropped, .. } = self;
+        let slots = sys::slots_after(arrivals);
+        // With no FPGA, only the sources and sizes matter.
+        let (room, slot) = match links.get_mut(*target) {
+            Some(link) => (link.receiver.inbox.spare(slots * MAX_PACKET), MAX_PACKET),
+            None => (&mut [0; ARRIVALS][..], 1),
+        };
+        match sys::receive_many(&*self.port.socket, room.chunks_mut(slot), arrivals) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
             Err(error) => {
@@ -190,20 +201,32 @@ impl Fpgas {
                 return false;
             }
         }
-        for (Arrival { segment, source, drops, .. }, bytes) in batch.arrivals() {
+        // Where the next slot lies in what is then the spare room of the target's inbox.
+        let mut at = 0;
+        for &Arrival { len, source, drops, .. } in &*arrivals {
             note_drops(links, drops);
-            match (links.iter_mut().find(|link| Some(link.address) == source), source) {
-                (Some(link), _) => {
-                    link.sender.settle.end();
-                    link.receiver.inbox.spare(bytes.len()).copy_from_slice(bytes);
-                    link.receiver.admit(bytes.len(), segment);
-                }
+            let bytes = at..at + len.min(MAX_PACKET);
+            at += MAX_PACKET;
+            let Some(index) = links.iter().position(|link| Some(link.address) == source) else {
                 // An empty one is a CPU rank's knock (D11).
-                (None, Some(source)) if !bytes.is_empty() => {
+                if let Some(source) = source.filter(|_| len > 0) {
                     dropped.log(format_args!("a datagram from {source}, which is no rank"));
                 }
-                (None, _) => {}
+                continue;
+            };
+            if let Ok([from, to]) = links.get_disjoint_mut([*target, index]) {
+                to.receiver.inbox.spare(bytes.len()).copy_from_slice(&from.receiver.inbox.unfilled()[bytes]);
+                to.receiver.admit(len);
+            } else {
+                let receiver = &mut links[index].receiver;
+                if bytes.start > 0 {
+                    receiver.inbox.unfilled().copy_within(bytes, 0);
+                }
+                let held = receiver.inbox.held();
+                receiver.admit(len);
+                at -= receiver.inbox.held() - held;
             }
+            links[index].sender.settle.end();
         }
         true
     }

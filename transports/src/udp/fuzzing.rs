@@ -9,12 +9,12 @@ use super::reassembly::Reassembly;
 use crate::fuzzing::{drain, packets};
 use crate::packets::{MAX_PACKET, Sender};
 
-/// An FPGA's datagrams (D3, D4). A packet longer than any is several, joined by offload.
+/// An FPGA's datagrams (D3, D4). A packet longer than any stands for several.
 pub fn udp_fpga(input: &[u8]) {
     let mut receiver = Reassembly::new(0);
-    for packet in packets(input) {
+    for packet in packets(input).flat_map(|packet| packet.chunks(MAX_PACKET)) {
         receiver.inbox.spare(packet.len()).copy_from_slice(packet);
-        receiver.admit(packet.len(), packet.len().clamp(1, MAX_PACKET));
+        receiver.admit(packet.len());
         drain(&mut receiver.inbox);
     }
 }

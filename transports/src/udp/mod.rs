@@ -1,6 +1,5 @@
 //! ACCL over UDP, with FPGAs and between CPU ranks (D1 to D11).
 
-pub(crate) mod batch;
 mod cpu;
 pub(crate) mod datagram;
 mod fpgas;
@@ -51,7 +50,7 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
         links[node] =
             Link::Cpu(Box::new(link.map_err(|error| network.unusable(network.local, error.to_string()))?));
     }
-    let mut fpgas = Fpgas::new(shared, network.address().ip());
+    let mut fpgas = Fpgas::new(shared, network.address().ip())?;
     for node in network.others(RankKind::Fpga) {
         links[node] = Link::Fpga(fpgas.add(network, node, network.fpga_frame(node, headers, WORD)?));
     }

@@ -52,36 +52,33 @@ impl Reassembly {
         })
     }
 
-    /// Admits the first `len` bytes of the inbox's spare room: datagrams of `segment` bytes, end to end.
-    pub fn admit(&mut self, len: usize, segment: usize) {
+    /// Admits a datagram of `size` bytes, which lies at the start of the inbox's spare room.
+    #[inline]
+    pub fn admit(&mut self, size: usize) {
         if self.inbox.ending().is_some() {
             return;
         }
-        if self.inbox.held() + len > LIMIT {
-            let limit = LIMIT >> 20;
-            return self
-                .inbox
-                .end(LinkError::Lost(format!("it sent over {limit} MiB that no call has received")));
-        }
-        for start in (0..len.max(1)).step_by(segment) {
-            let size = segment.min(len - start);
-            let header = self.inbox.unfilled(size).first_chunk().and_then(eager_header);
-            self.largest = self.largest.max(size);
-            match self.check(header, size) {
-                Ok(()) if self.missing == 0 => self.inbox.filled(size),
-                Ok(()) => self.inbox.withhold(size),
-                Err(what) => {
-                    let route =
-                        self.narrow_route().map(|route| format!(". The FPGA {route}")).unwrap_or_default();
-                    return self
-                        .inbox
-                        .end(LinkError::Lost(format!("{what}, so one is missing or came twice{route}")));
-                }
+        let header = self.inbox.unfilled().first_chunk().filter(|_| size >= WORD).and_then(eager_header);
+        self.largest = self.largest.max(size);
+        match self.check(header, size) {
+            Ok(()) if self.inbox.held() + size > LIMIT => {
+                self.inbox.end(LinkError::Lost(format!(
+                    "it sent over {} MiB that no call has received",
+                    LIMIT >> 20
+                )));
+            }
+            Ok(()) if self.missing == 0 => self.inbox.filled(size),
+            Ok(()) => self.inbox.withhold(size),
+            Err(what) => {
+                let route =
+                    self.narrow_route().map(|route| format!(". The FPGA {route}")).unwrap_or_default();
+                self.inbox.end(LinkError::Lost(format!("{what}, so one is missing or came twice{route}")));
             }
         }
     }
 
     /// Checks a datagram of `size` bytes whose first word reads as `header`.
+    #[inline]
     fn check(&mut self, header: Option<Header>, size: usize) -> Result<(), String> {
         let starts_message = header.filter(|header| size == padded_len(header).min(MAX_PACKET));
         let seqn = self.current.seqn;

@@ -101,6 +101,12 @@ impl Connection {
         }
     }
 
+    /// The bytes that are worth a write: one of the kernel's buffers, or half of what may be in flight if that is less.
+    #[inline]
+    pub fn burst(&self) -> usize {
+        (self.reserve.most_in_flight() / 2).min(RECORD).saturating_sub(self.info.segment).max(MIN_PACKET)
+    }
+
     /// How far the stream has come.
     #[inline]
     pub fn written(&self) -> u64 {
@@ -162,6 +168,10 @@ impl Connection {
             return Ok(false);
         }
         let (mut budget, mut count) = (self.reserve.usable(self.room()), self.reserve.usable_packets());
+        // A write costs much the same at any size, and an acknowledgement is on its way.
+        if !self.is_idle() && budget < packets.bytes().len().min(self.burst()) {
+            return Ok(false);
+        }
         let probes = budget < first || count == 0;
         if probes {
             if !self.is_idle() || self.until_probe() > Duration::ZERO {

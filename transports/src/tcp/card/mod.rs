@@ -46,6 +46,8 @@ pub(super) struct CardLink {
     /// Absent until our dial succeeds.
     sender: Option<Sender>,
     node: Node,
+    /// The largest payload that it should send.
+    payload: usize,
     dial: CardDial,
     /// The first is the one that the current message is on.
     readers: Vec<Reader>,
@@ -68,6 +70,7 @@ impl CardLink {
         Self {
             sender: None,
             node,
+            payload: network.members[network.local].max_segment_size,
             dial: CardDial::first(network, node),
             readers: Vec::new(),
             busy: false,
@@ -83,7 +86,7 @@ impl CardLink {
     /// Goes on dialling, without waiting.
     pub fn dial(&mut self, network: &Network) -> io::Result<()> {
         for dialled in self.dial.advance(network) {
-            self.readers.push(Reader::new(dialled.socket.clone()));
+            self.readers.push(Reader::of_at_most(self.payload, dialled.socket.clone()));
             if self.sender.is_none() {
                 let sender = self.sender.insert(Sender::new(network, self.node, dialled)?);
                 if let Some(dialled) = self.dialled {
@@ -127,7 +130,7 @@ impl CardLink {
         }
         self.scale = self.scale.max(engine::offered_scale(&socket));
         close::guard(&socket);
-        let mut reader = Reader::new(socket);
+        let mut reader = Reader::of_at_most(self.payload, socket);
         reader.inbox.push(first_bytes);
         self.readers.push(reader);
         let is_first = self.dialled.is_none();
@@ -145,7 +148,18 @@ impl CardLink {
         true
     }
 
+    #[inline]
     pub fn header(&mut self) -> Result<Option<Header>, LinkError> {
+        if !(self.busy && self.ending.is_none() && self.readers[0].inbox.has_next())
+            && !self.find_message()?
+        {
+            return Ok(None);
+        }
+        self.readers[0].header()
+    }
+
+    /// Puts first a connection that has a header, if any has.
+    fn find_message(&mut self) -> Result<bool, LinkError> {
         if let Some(ending) = &self.ending {
             return Err(ending.clone());
         }
@@ -155,7 +169,7 @@ impl CardLink {
         let found = self.readers.iter().position(|reader| reader.inbox.has_next());
         self.busy = found.is_some();
         let Some(index) = found else {
-            return self.retire().map(|()| None);
+            return self.retire().map(|()| false);
         };
         self.readers.swap(0, index);
         if !std::mem::replace(&mut self.has_spoken, true)
@@ -163,10 +177,11 @@ impl CardLink {
         {
             sender.settle.end();
         }
-        self.readers[0].header()
+        Ok(true)
     }
 
     /// The connection that the current message is on.
+    #[inline]
     pub fn current(&mut self) -> Result<&mut Reader, LinkError> {
         self.readers.first_mut().ok_or(LinkError::Closed)
     }

@@ -100,6 +100,12 @@ impl Reserve {
         room.saturating_sub(self.size.max(self.largest.saturating_sub(self.most_unread)))
     }
 
+    /// The same for a card that has read everything.
+    #[inline]
+    pub fn most_in_flight(&self) -> usize {
+        self.usable(self.largest)
+    }
+
     /// How many more ordinary packets may go.
     #[inline]
     pub fn usable_packets(&self) -> usize {

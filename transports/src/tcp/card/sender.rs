@@ -31,6 +31,8 @@ pub(in crate::tcp) struct Sender {
     node: Node,
     current: Connection,
     packets: Packets,
+    /// How many bytes wait when the next write is tried.
+    write_at: usize,
     /// Where in the current stream the latest message starts.
     message_start: u64,
     /// Connections on which the message that came next would have ended one word before a line (N2).
@@ -62,6 +64,7 @@ impl Sender {
             settle,
             node,
             packets: packets_for(&current, engine),
+            write_at: current.burst(),
             current,
             message_start: 0,
             parked: Vec::new(),
@@ -83,7 +86,7 @@ impl Sender {
         }
     }
 
-    /// Takes a message, and flushes whenever the buffer is full.
+    /// Takes a message, and writes whenever another burst is ready, so that the card is never left waiting for the cutting.
     #[inline]
     pub fn send(&mut self, network: &Network, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
         self.held = self.settle.holds()
@@ -98,12 +101,12 @@ impl Sender {
             if !self.packets.is_within_message() {
                 self.message_start = self.current.written() + self.packets.bytes().len() as u64;
             }
-            match self.packets.take(header, payload)? {
+            match self.packets.take_until(header, payload, self.write_at)? {
                 Taken::All => return Ok(Taken::All),
                 Taken::Part => so_far = Taken::Part,
                 Taken::Nothing => {}
             }
-            if !self.flush()? {
+            if !self.flush()? && self.packets.is_full() {
                 return Ok(so_far);
             }
         }
@@ -120,6 +123,7 @@ impl Sender {
             }
             Ok(true)
         });
+        self.write_at = self.packets.bytes().len() + self.current.burst();
         self.blocked = flushed == Ok(false);
         flushed
     }

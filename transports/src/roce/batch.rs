@@ -2,14 +2,14 @@
 
 use std::io;
 
-use super::port::{Port, READ};
 use crate::sys::{self, ARRIVALS, Arrival};
+use crate::udp::port::{Port, READ};
 
 /// Room for one read. The odd cache lines keep the starts of the slots apart in the cache.
 const SLOT: usize = READ + 65 * 64;
 
 /// The datagrams of the latest read.
-pub(crate) struct Batch {
+pub(super) struct Batch {
     /// Only the pages that datagrams reach take memory.
     bytes: Vec<u8>,
     arrivals: Vec<Arrival>,
@@ -26,9 +26,9 @@ impl Batch {
         if self.bytes.is_empty() {
             self.bytes = vec![0; ARRIVALS * SLOT];
         }
-        // A socket that had little will have little again, and each slot that is offered costs time.
-        let bytes: usize = self.arrivals.iter().map(|arrival| arrival.len).sum();
-        let slots = if bytes > 2 * READ { 2 } else { (4 * self.arrivals.len()).clamp(1, ARRIVALS) };
+        // A CPU rank's packets come joined, and more of them would leave the cache before they are used.
+        let joined = self.arrivals.iter().any(|arrival| arrival.len > READ / 4);
+        let slots = if joined { 2 } else { sys::slots_after(&self.arrivals) };
         sys::receive_many(&*port.socket, self.bytes.chunks_mut(SLOT).take(slots), &mut self.arrivals)
     }
 
