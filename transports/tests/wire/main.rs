@@ -29,6 +29,11 @@ fn main() -> ExitCode {
             tcp::segments_keep_the_rules(9000, 4096, 832)
         }),
         ("tcp_segments_to_a_scaled_window_cross_no_line", tcp::no_segment_crosses_a_line),
+        ("a_tcp_message_with_no_safe_cut_is_not_sent", tcp::a_message_with_no_safe_cut_is_not_sent),
+        (
+            "a_tcp_stream_that_cannot_be_aligned_is_not_used",
+            tcp::nothing_is_sent_on_a_stream_that_cannot_be_aligned,
+        ),
         ("a_naive_tcp_sender_is_caught_at_mtu_1500", || tcp::a_naive_sender_is_caught(1500)),
         ("a_naive_tcp_sender_is_caught_at_mtu_9000", || tcp::a_naive_sender_is_caught(9000)),
         ("udp_datagrams_keep_the_packet_rules_at_mtu_1500", || udp::datagrams_keep_the_rules(1500, 1472)),

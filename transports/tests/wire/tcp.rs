@@ -86,6 +86,53 @@ pub fn no_segment_crosses_a_line() {
     }
 }
 
+/// N2.
+pub fn a_message_with_no_safe_cut_is_not_sent() {
+    let hosts = Host::pair(9000);
+    hosts[0].run("ethtool -K wire tso on gso on");
+    let network = Network { tcp_build: Some(TcpBuild::Dram), ..network(&hosts, 1024) };
+    let listener = listen(&hosts[1], &network, 100_000);
+    let (sent, error) = thread::scope(|scope| {
+        let _connections = scope.spawn(|| {
+            // A card closes nothing, so the connections outlive the thread.
+            let drained = |_| {
+                let mut run = listener.accept().unwrap().0.take(1022 * 1088);
+                assert_eq!(std::io::copy(&mut run, &mut std::io::sink()).unwrap(), 1022 * 1088);
+                run
+            };
+            (0..257).map(drained).collect::<Vec<_>>()
+        });
+        hosts[0].enter(|| {
+            let (mut caller, message) =
+                (Caller::start(accl_transports::tcp::listen, &network), rig::message(0, 0, 1024));
+            (0..).find_map(|sent| Some((sent, caller.send(1, &message).err()?.to_string()))).unwrap()
+        })
+    });
+    assert_eq!(sent, 257 * 1022);
+    assert!(error.contains("has used all 256 connections"), "{error}");
+}
+
+/// N1.
+pub fn nothing_is_sent_on_a_stream_that_cannot_be_aligned() {
+    let hosts = Host::pair(9000);
+    hosts[0].run("ip link set dev lo down");
+    let network = network(&hosts, 1024);
+    hosts[1].set("ipv4/tcp_window_scaling", "0");
+    let _listener = listen(&hosts[1], &network, 65_535);
+    let capture = Capture::start(&hosts[1]);
+    let send = |network: &Network| {
+        let mut caller = Caller::start(accl_transports::tcp::listen, network);
+        caller.send(1, &rig::message(0, 0, 100)).and_then(|()| caller.flush(1))
+    };
+    let error = hosts[0].enter(|| send(&network)).unwrap_err().to_string();
+    assert!(error.contains("cannot be aligned here") && error.contains("tcp_build"), "{error}");
+    assert!(read(capture, &network).streams.values().all(|(_, segments)| segments.is_empty()));
+    assert_eq!(
+        hosts[0].enter(|| send(&Network { tcp_build: Some(TcpBuild::Bypass), ..network.clone() })),
+        Ok(())
+    );
+}
+
 /// Sends `messages`, and returns what closes the link. Linux, unlike a card, tells of its window as it
 /// reads, so that must come after the mock has read everything.
 fn send(network: &Network, messages: &[Message]) -> impl FnOnce() + Send + use<> {
