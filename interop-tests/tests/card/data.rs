@@ -49,8 +49,16 @@ fn echo_ragged(job: &Job, bytes: usize) {
 
 /// N3: it is sent more than its buffers and the largest window hold.
 pub fn a_late_reader_gets_everything(build: Build) {
+    read_late(build, &Data::even(1, 400, 240));
+}
+
+/// N3: a scaled window holds more of these than the engine can announce.
+pub fn a_late_reader_gets_many_small_messages(build: Build) {
+    read_late(build, &Data::even(1, 3000, 1));
+}
+
+fn read_late(build: Build, data: &Data) {
     let job = Job::new(build, "fc", SHORT_SETTLE);
-    let data = Data::even(1, 400, 240);
     let mut cards = job.ready_cards();
     job.succeed(
         |world| {

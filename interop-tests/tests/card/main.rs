@@ -38,6 +38,7 @@ fn main() -> ExitCode {
     let (one_tcp, tcp_and_udp) = ([DRAM[0]], [DRAM[0], UDP[0]]);
     let rows: &[Row<'_>] = &tests![
         data::a_late_reader_gets_everything on tcp,
+        data::a_late_reader_gets_many_small_messages on tcp,
         data::small_ragged_messages_arrive_each_way on all,
         data::large_ragged_messages_arrive_each_way on all,
         data::a_filled_hole_is_reported_by_the_sender on DRAM,
