@@ -1,5 +1,7 @@
 //! The receive buffer of one link: bytes go in, cut anywhere, and headers and payloads come out.
 
+use std::ops::Range;
+
 use accl_protocol::header::{Header, WORD};
 use accl_protocol::links::LinkError;
 
@@ -161,6 +163,22 @@ impl Inbox {
     pub fn push(&mut self, bytes: &[u8]) {
         self.spare(bytes.len()).copy_from_slice(bytes);
         self.filled(bytes.len());
+    }
+
+    /// Whether it holds nothing, and has not grown past `capacity`.
+    #[inline]
+    pub fn can_adopt(&self, capacity: usize) -> bool {
+        self.held() == 0 && self.bytes.len() == capacity + WORD
+    }
+
+    /// Adds `buffer[bytes]` to an inbox that [can](Self::can_adopt), by trading buffers.
+    #[inline]
+    pub fn adopt(&mut self, buffer: &mut Vec<u8>, bytes: Range<usize>) {
+        debug_assert_eq!(self.held(), 0);
+        std::mem::swap(&mut self.bytes, buffer);
+        self.start = bytes.start;
+        self.end = bytes.end;
+        self.tail = bytes.end;
     }
 
     /// Ends the link after the bytes held. The first cause stands.

@@ -22,6 +22,9 @@ const WRITE: usize = 64 << 10;
 
 const PACKET: usize = 4096;
 
+/// A payload whose message is a prime number of words. No write can hold two of those and keep the packet rules.
+const UNDIVIDED: usize = 16_384;
+
 /// The stand-in's window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Window {
@@ -34,6 +37,8 @@ pub enum Window {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Call {
     Send,
+    /// The same, against a bare loop that makes a write for each message.
+    SendByMessage,
     BcastFromCpu,
     BcastFromCard,
     Allreduce,
@@ -48,11 +53,13 @@ struct Case {
 }
 
 pub fn run(filter: &str) {
-    let sizes = [1024, 1984, 2048, 3072, 4032, 4096, 8192, 16_384, 65_536, 1 << 20];
+    let sizes = [1024, 1984, 2048, 3072, 4032, 4096, 8192, UNDIVIDED, 65_536, 1 << 20];
     let sends = sizes.map(|buffer| (Call::Send, buffer));
     let collectives = [Call::BcastFromCpu, Call::BcastFromCard, Call::Allreduce]
         .map(|call| [(call, 1024), (call, 1 << 20)]);
-    for (call, buffer) in sends.into_iter().chain(collectives.into_iter().flatten()) {
+    for (call, buffer) in
+        sends.into_iter().chain([(Call::SendByMessage, UNDIVIDED)]).chain(collectives.into_iter().flatten())
+    {
         for window in [Window::Plain, Window::Scaled] {
             let (case, name) =
                 (Case { call, window, buffer }, format!("card {call:?} {buffer} {window:?}").to_lowercase());
@@ -119,7 +126,7 @@ impl Case {
         let (input, mut output) = (vec![1f32; BYTES / 4], vec![1f32; BYTES / 4]);
         let rank = move || {
             match self.call {
-                Call::Send => world.send(&input[..], 0, 0),
+                Call::Send | Call::SendByMessage => world.send(&input[..], 0, 0),
                 Call::BcastFromCpu => world.bcast(&mut output[..], 1),
                 Call::BcastFromCard => world.bcast(&mut output[..], 0),
                 Call::Allreduce => world.allreduce(&input[..], &mut output[..], Function::Sum),
@@ -135,12 +142,11 @@ impl Case {
         let (card, packet) = (SocketAddr::from((hosts[1].ip, 5502)), PACKET.min(WORD + self.buffer));
         let listener = listen(&hosts[1], card, self.window, PACKET);
         let socket = dial(&hosts[0], card, packet);
-        let rank: Part = if matches!(self.call, Call::Send | Call::BcastFromCpu) {
+        let rank: Part = if matches!(self.call, Call::Send | Call::SendByMessage | Call::BcastFromCpu) {
             let data = vec![1; self.stream_len()];
-            Box::new(move || {
-                data.chunks(WRITE / packet * packet)
-                    .for_each(|run| bare::send_with(&socket, run, SendFlags::EOR))
-            })
+            let write =
+                if self.call == Call::SendByMessage { WORD + UNDIVIDED } else { WRITE / packet * packet };
+            Box::new(move || data.chunks(write).for_each(|run| bare::send_with(&socket, run, SendFlags::EOR)))
         } else {
             self.bare_exchanges(socket)
         };
@@ -194,7 +200,7 @@ impl Case {
                     }
                 }
             };
-            if matches!(self.call, Call::Send | Call::BcastFromCpu) {
+            if matches!(self.call, Call::Send | Call::SendByMessage | Call::BcastFromCpu) {
                 return exchange(&[], self.stream_len());
             }
             for _ in 0..BYTES / payload / in_one_write {

@@ -7,6 +7,7 @@ use accl_protocol::header::{Header, Kind};
 use accl_protocol::links::LinkError;
 use accl_protocol::settings::RankKind;
 
+use super::batch::Delivery;
 use super::icrc::{self, Flow};
 use super::packet::{Body, Packet, Psn};
 use super::requester::Requester;
@@ -60,13 +61,16 @@ impl Connection {
     }
 
     /// Takes `packet`, which is the `datagram` that came `from` there, or says why it was dropped.
-    pub fn handle(
+    ///
+    /// The caller adds what it returns to the responder's inbox.
+    #[inline]
+    pub fn handle<'a>(
         &mut self,
         from: SocketAddrV4,
         datagram: &[u8],
-        packet: Packet<'_>,
+        packet: Packet<'a>,
         now: Duration,
-    ) -> Result<(), &'static str> {
+    ) -> Result<Option<Delivery<'a>>, &'static str> {
         let Path { dialect, outbound, .. } = self.path;
         if from.ip() != outbound.to.ip() {
             return Err("its queue pair is connected to another address");
@@ -76,16 +80,16 @@ impl Connection {
                 false => "its checksum is wrong",
             });
         }
-        match packet.body {
-            _ if self.responder.inbox.ending().is_some() => {}
+        Ok(match packet.body {
+            _ if self.responder.inbox.ending().is_some() => None,
             Body::Request(request, payload) => self.responder.handle(packet.psn, Ok((request, payload))),
             Body::Unused(opcode) => self.responder.handle(packet.psn, Err(opcode)),
             Body::Reply(syndrome) => {
                 if let Err(cause) = self.requester.handle(packet.psn, syndrome, now) {
                     self.responder.inbox.end(cause);
                 }
+                None
             }
-        }
-        Ok(())
+        })
     }
 }

@@ -61,8 +61,10 @@ fn converse<'a>(mut connection: Connection, packets: impl Iterator<Item = &'a [u
         if datagram.len() >= BTH + ICRC && datagram.last() != Some(&0xff) {
             Flow { from: THEIRS, to: OURS }.seal(path.dialect, &mut datagram, 0);
         }
-        if let Some(packet) = Packet::decode(&datagram) {
-            let _ = connection.handle(THEIRS, &datagram, packet, now);
+        if let Some(packet) = Packet::decode(&datagram)
+            && let Ok(Some(delivery)) = connection.handle(THEIRS, &datagram, packet, now)
+        {
+            delivery.push(&mut connection.responder.inbox);
         }
         while let Some(count) = connection.responder.poll(turn % 2 == 0).map(|replies| replies.len() / REPLY)
         {

@@ -21,7 +21,7 @@ use accl_protocol::header::Header;
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
 use accl_protocol::settings::RankKind;
 
-use self::batch::Batch;
+use self::batch::{Batch, Delivery, INBOX};
 use self::connection::Connection;
 use self::icrc::{Flow, HEADERS};
 use self::link::Link;
@@ -31,6 +31,7 @@ use crate::inbox::Inbox;
 use crate::packets::MAX_PACKET;
 use crate::rdma::{self, Connections, Dialect, Peer, QueuePair, ROCE_PORT, Settings};
 use crate::route::{link_error, no_link};
+use crate::sys::Arrival;
 use crate::udp::port::Port;
 use crate::{Listening, Network, StartError, Watch, sys};
 
@@ -40,8 +41,8 @@ const FIRST_QUEUE_PAIR: u32 = 0x100;
 /// The smallest path MTU that RoCE has.
 const MIN_MTU: usize = 256;
 
-/// The most reads in one call, so that a flood cannot hold the caller.
-const READS: usize = 64;
+/// The most datagrams taken in one call, so that a flood cannot hold the caller.
+const READS: usize = 1024;
 
 /// Binds this rank's addresses. Nothing is sent before [`Listening::connect`].
 ///
@@ -66,6 +67,8 @@ struct Roce {
     /// The nodes that the latest batch was from.
     senders: Vec<Node>,
     epoch: Instant,
+    /// When the batch was read.
+    read_at: Duration,
     /// Whether an acknowledgement may be waiting for an idle moment.
     owing: bool,
     dropped: Dropped,
@@ -102,6 +105,7 @@ impl Roce {
             batch: Batch::new(),
             senders: Vec::with_capacity(sys::ARRIVALS),
             epoch: Instant::now(),
+            read_at: Duration::ZERO,
             owing: false,
             dropped: Dropped::default(),
         })
@@ -127,52 +131,81 @@ impl Roce {
         let _ = (0..READS).any(|_| !self.receive());
     }
 
-    /// Reads once, and sends what that calls for. False if there was nothing.
+    /// Takes one datagram, and replies after the last of a batch. False if there was nothing.
+    #[inline]
     fn receive(&mut self) -> bool {
+        if self.batch.is_empty() && !self.read() {
+            return false;
+        }
+        let Self { batch, links, senders, dropped, read_at, .. } = self;
+        if let Some((Arrival { source: Some(SocketAddr::V4(from)), segment, .. }, bytes)) = batch.take() {
+            let mut whole = None;
+            for datagram in bytes.chunks(segment) {
+                let handled =
+                    Packet::decode(datagram).ok_or("it is not of a reliable connection").and_then(|packet| {
+                        let node = packet.queue_pair.wrapping_sub(FIRST_QUEUE_PAIR) as Node;
+                        let link =
+                            links.get_mut(node).and_then(Option::as_mut).ok_or("it is for no queue pair")?;
+                        match link.connection.handle(from, datagram, packet, *read_at)? {
+                            Some(Delivery { header, payload })
+                                if bytes.len() == segment && link.inbox().can_adopt(INBOX) =>
+                            {
+                                let start = payload.as_ptr().addr() - bytes.as_ptr().addr();
+                                whole = Some((node, header, start..start + payload.len()));
+                            }
+                            Some(delivery) => delivery.push(link.inbox()),
+                            None => {}
+                        }
+                        Ok(node)
+                    });
+                match handled {
+                    Ok(node) if senders.contains(&node) => {}
+                    Ok(node) => senders.push(node),
+                    Err(reason) => dropped.log(format_args!("a packet from {from}, since {reason}")),
+                }
+            }
+            if let Some((node, header, payload)) = whole
+                && let Some(link) = &mut links[node]
+            {
+                batch.hand_over(header, payload, link.inbox());
+            }
+        }
+        if self.batch.is_empty() {
+            self.reply();
+        }
+        true
+    }
+
+    /// Reads the next batch. False if there was nothing.
+    fn read(&mut self) -> bool {
         match self.batch.read(&self.port) {
-            Ok(()) => {}
+            Ok(()) => {
+                self.read_at = self.epoch.elapsed();
+                return true;
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 if std::mem::take(&mut self.owing) {
                     self.links.iter_mut().flatten().for_each(|link| link.reply(true));
                 }
-                return false;
             }
             Err(error) => {
                 let cause = link_error(error);
                 self.links.iter_mut().flatten().for_each(|link| link.inbox().end(cause.clone()));
-                return false;
             }
         }
-        let now = self.epoch.elapsed();
-        for (arrival, bytes) in self.batch.arrivals() {
-            let Some(SocketAddr::V4(from)) = arrival.source else { continue };
-            for datagram in bytes.chunks(arrival.segment) {
-                let handled =
-                    Packet::decode(datagram).ok_or("it is not of a reliable connection").and_then(|packet| {
-                        let node = packet.queue_pair.wrapping_sub(FIRST_QUEUE_PAIR) as Node;
-                        let link = self
-                            .links
-                            .get_mut(node)
-                            .and_then(Option::as_mut)
-                            .ok_or("it is for no queue pair")?;
-                        link.connection.handle(from, datagram, packet, now).map(|()| node)
-                    });
-                match handled {
-                    Ok(node) if self.senders.contains(&node) => {}
-                    Ok(node) => self.senders.push(node),
-                    Err(reason) => self.dropped.log(format_args!("a packet from {from}, since {reason}")),
-                }
-            }
-        }
+        false
+    }
+
+    /// Sends what the batch has called for.
+    fn reply(&mut self) {
         for node in self.senders.drain(..) {
             let Some(link) = &mut self.links[node] else { continue };
             self.owing = true;
             link.reply(false);
             if link.connection.requester.is_repeating() {
-                link.transmit(now);
+                link.transmit(self.epoch.elapsed());
             }
         }
-        true
     }
 }
 
@@ -258,6 +291,9 @@ impl Connections for Roce {
 
     fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
         watch.readable(&self.port.socket);
+        if !self.batch.is_empty() {
+            watch.at_most(Duration::ZERO);
+        }
         let now = self.epoch.elapsed();
         for (node, link) in self.links.iter_mut().enumerate() {
             let Some(link) = link else { continue };

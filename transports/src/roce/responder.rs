@@ -5,11 +5,12 @@ use accl_protocol::header::{Header, Kind, WORD};
 use accl_protocol::links::LinkError;
 use accl_protocol::settings::RankKind;
 
+use super::batch::{Delivery, INBOX};
 use super::connection::Path;
 use super::packet::{Psn, REPLY, Request, Syndrome};
 use crate::inbox::Inbox;
 use crate::rdma::{BACKLOG, Dialect, MAX_UNTAKEN, send_len};
-use crate::udp::port::{READ, SEND_DATAGRAMS};
+use crate::udp::port::SEND_DATAGRAMS;
 
 /// The codes of the first and the longest wait that is asked for: 0.16 ms and 10.24 ms.
 const PAUSES: [u8; 2] = [8, 20];
@@ -48,7 +49,7 @@ struct Current {
 impl Responder {
     pub fn new(path: Path, rkey: u32, expected: Psn, other_start: Option<Psn>) -> Self {
         Self {
-            inbox: Inbox::new(2 * READ),
+            inbox: Inbox::new(INBOX),
             path,
             rkey,
             expected,
@@ -64,7 +65,10 @@ impl Responder {
     }
 
     /// Takes a packet, or the opcode of one that ACCL does not use. One that breaks the rules ends the inbox.
-    pub fn handle(&mut self, psn: Psn, request: Result<(Request, &[u8]), u8>) {
+    ///
+    /// The caller adds what it returns to the inbox.
+    #[inline]
+    pub fn handle<'a>(&mut self, psn: Psn, request: Result<(Request, &'a [u8]), u8>) -> Option<Delivery<'a>> {
         let nearer =
             |other: &Psn| psn.since(*other).cast_unsigned() < psn.since(self.expected).cast_unsigned();
         self.expected = self.other_start.take().filter(nearer).unwrap_or(self.expected);
@@ -75,13 +79,13 @@ impl Responder {
                 self.reply(self.expected.plus(-1), Syndrome::Ack);
             }
             self.urgent |= !coyote;
-            return;
+            return None;
         } else if ahead > 0 {
             // Numbers that start over show a repeat whose first packet was lost too.
             if self.gap.replace(ahead).is_none_or(|before| ahead <= before) {
                 self.reply(self.expected, Syndrome::Gap);
             }
-            return;
+            return None;
         } else if self.current.is_none()
             && self.inbox.len() >= BACKLOG
             && self.path.peer.kind == RankKind::Cpu
@@ -89,13 +93,14 @@ impl Responder {
             self.gap = Some(0);
             self.reply(psn, Syndrome::NotReady(self.pause));
             self.pause = (self.pause + 2).min(PAUSES[1]);
-            return;
+            return None;
         }
         let unused = |opcode| invalid(format!("a packet has opcode {opcode}, and is neither SEND nor WRITE"));
         match request.map_err(unused).and_then(|(request, payload)| self.admit(request, payload)) {
-            Ok(()) => {
+            Ok(delivery) => {
                 (self.expected, self.gap, self.pause) = (psn.plus(1), None, PAUSES[0]);
                 self.reply(psn, Syndrome::Ack);
+                Some(delivery)
             }
             Err((syndrome, cause)) => {
                 // Coyote answers every NAK by repeating the packet.
@@ -103,6 +108,7 @@ impl Responder {
                     self.reply(psn, syndrome);
                 }
                 self.inbox.end(cause);
+                None
             }
         }
     }
@@ -137,8 +143,13 @@ impl Responder {
         self.urgent |= !can_wait || self.covered >= PROMPT_AFTER || self.path.peer.kind == RankKind::Fpga;
     }
 
-    /// Adds the payload of the expected packet to the inbox.
-    fn admit(&mut self, request: Request, mut payload: &[u8]) -> Result<(), (Syndrome, LinkError)> {
+    /// Checks the expected packet.
+    #[inline]
+    fn admit<'a>(
+        &mut self,
+        request: Request,
+        mut payload: &'a [u8],
+    ) -> Result<Delivery<'a>, (Syndrome, LinkError)> {
         let (len, mtu) = (payload.len(), self.path.mtu);
         if len > mtu || (len < mtu && !request.last) {
             return Err(invalid(format!("a packet holds {len} bytes, and the path's MTU is {mtu}")));
@@ -159,18 +170,15 @@ impl Responder {
             }
             payload = &payload[..len.min(left)];
         }
-        if let Some(address) = address.filter(|_| len > 0) {
-            self.inbox.push(
-                &Header { kind: Kind::Write, count: len as u32, address, ..Header::default() }.encode(),
-            );
-        }
-        self.inbox.push(payload);
+        let write =
+            |address| Header { kind: Kind::Write, count: len as u32, address, ..Header::default() }.encode();
+        let header = address.filter(|_| len > 0).map(write);
         self.current = (!request.last).then(|| Current {
             address: address.map(|address| address.wrapping_add(len as u64)),
             left: left.map(|left| left - len),
         });
         self.messages = self.messages.wrapping_add(request.last.into());
-        Ok(())
+        Ok(Delivery { header, payload })
     }
 
     fn begin(&self, request: Request, payload: &[u8]) -> Result<Current, (Syndrome, LinkError)> {

@@ -228,7 +228,9 @@ impl Side {
         let (connection, mut sent) = (&mut self.connection, Vec::new());
         for (_, datagram) in self.incoming.extract_if(.., |(due, _)| *due <= now) {
             if let Some(packet) = Packet::decode(&datagram) {
-                connection.handle(connection.path.outbound.to, &datagram, packet, now).unwrap();
+                let delivery =
+                    connection.handle(connection.path.outbound.to, &datagram, packet, now).unwrap();
+                delivery.iter().for_each(|delivery| delivery.push(&mut connection.responder.inbox));
             }
         }
         while let Some(replies) = connection.responder.poll(true) {

@@ -1,12 +1,14 @@
 //! Broadcast (C3).
 
-use super::own_piece;
+use super::{own_piece, sent_at_once};
 use crate::roster::Roster;
 use crate::schedule::{Landing, Role, Round, slice};
 
 /// The root sends each piece to every other rank before the next piece.
 pub(super) fn eager(role: &Role<'_>, index: usize, round: &mut Round) -> bool {
-    let (start, len) = slice(role.count, own_piece(role, !role.is_root()), index);
+    let piece = own_piece(role, !role.is_root());
+    let piece = if role.is_root() { sent_at_once(role, piece, role.others()) } else { piece };
+    let (start, len) = slice(role.count, piece, index);
     let place = role.broadcast_place().skip(start);
     if role.is_root() {
         role.others().for_each(|to| _ = round.send(to, place, len));

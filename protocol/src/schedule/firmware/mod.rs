@@ -19,8 +19,10 @@ pub(crate) use bcast::is_flat as bcast_is_flat;
 pub(crate) use gather::gather_fan_in;
 
 use super::{Role, Round};
+use crate::Rank;
 use crate::call::{Call, Op};
 use crate::element::DType;
+use crate::header::WORD;
 use crate::roster::Roster;
 
 /// The forms that the firmware's calls take.
@@ -69,6 +71,10 @@ impl FirmwareAlgorithm {
                 Op::Reduce => reduce::eager(role, index, round),
                 Op::ReduceScatter => reduce_scatter::eager(role, index, round),
                 Op::Allreduce => allreduce::eager(role, index, round),
+                Op::Send => {
+                    let run = sent_at_once(role, own_piece(role, false), [role.call.peer].into_iter());
+                    point_to_point::eager(role, run, index, round)
+                }
                 _ => point_to_point::eager(role, own_piece(role, op == Op::Recv), index, round),
             };
         }
@@ -101,6 +107,25 @@ fn own_piece(role: &Role<'_>, receives: bool) -> usize {
         role.count
     } else {
         piece(roster, call)
+    }
+}
+
+/// The elements that a rank hands at a time to the ranks `to`, which get them in pieces of `piece`.
+///
+/// Where a piece is a whole number of messages, a run of pieces is cut into the same messages. A CPU rank
+/// then sends the run as one transfer, which saves most of the work for each message.
+fn sent_at_once(role: &Role<'_>, piece: usize, mut to: impl Iterator<Item = Rank>) -> usize {
+    const RUN: usize = 64 << 10;
+    let Role { roster, call, .. } = *role;
+    let bytes = piece * call.types.wire.width();
+    let is_whole = |rank: Rank| {
+        let segment = roster.seats()[rank].max_segment_size;
+        segment.is_multiple_of(WORD) && bytes.is_multiple_of(segment)
+    };
+    if role.count > piece && !roster.is_fpga(role.rank) && to.all(is_whole) {
+        piece * (RUN / bytes).max(1)
+    } else {
+        piece
     }
 }
 

@@ -21,7 +21,7 @@ use crate::tcp::HEADERS;
 use crate::{Symptom, Watch};
 
 /// The most bytes in one write. More could need more pages than one of the kernel's buffers has, and be cut there.
-const RECORD: usize = (64 << 10) - 512;
+pub(super) const RECORD: usize = (64 << 10) - 512;
 
 /// The way out of every fault that only DRAM builds have.
 pub(super) const IF_BYPASS: &str =
@@ -164,7 +164,11 @@ impl Connection {
             )));
         }
         let Some(first) = packets.sizes().next() else { return Ok(false) };
-        if self.recovering || self.check == Check::Sent {
+        // The first packet goes alone. Its acknowledgement shows the whole of a scaled window, which no handshake does.
+        let is_first = self.written == self.origin;
+        let awaits_window =
+            engine.is_card && engine.scale > 0 && self.info.acknowledged == self.origin && !is_first;
+        if self.recovering || self.check == Check::Sent || awaits_window {
             return Ok(false);
         }
         let (mut budget, mut count) = (self.reserve.usable(self.room()), self.reserve.usable_packets());
@@ -188,6 +192,8 @@ impl Connection {
         if checks {
             self.next_number()?;
             sequence::report_segments(&*self.socket, true).map_err(link_error)?;
+        }
+        if is_first {
             count = 1;
         }
         let len = match sys::send_records(&*self.socket, records(packets, budget, count, self.offload)) {

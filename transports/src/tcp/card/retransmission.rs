@@ -87,14 +87,21 @@ impl Retransmissions {
             before.acknowledged >= written.last_start || (is_open && info.in_flight == 1 && info.unsent == 0);
         // The card answers each segment that arrives behind a hole at once.
         let is_unanswered = info.timeouts > 0 && self.answered <= before.acknowledged;
+        if is_alone || is_unanswered {
+            return Some(Recovery::Harmless);
+        }
         // After a timeout Linux repeats more than was lost, which would hide a few segments behind a long hole.
         let duplicate_acks = last.duplicate_acks.max(info.duplicate_acks);
-        let is_exact = info.timeouts == 0 || duplicate_acks + 1 >= info.in_flight;
-        if is_alone || is_unanswered {
-            Some(Recovery::Harmless)
+        let hole_is_short = duplicate_acks + 1 >= before.in_flight;
+        if build.is_some() || duplicate_acks == 0 {
+            None
+        } else if is_open {
+            (info.timeouts == 0 || hole_is_short).then_some(Recovery::AllResent(info.in_flight))
+        } else if hole_is_short && info.segments_sent.wrapping_sub(last.segments_sent) == repeats {
+            // It began and went on between the samples, and nothing new was sent.
+            left_to_resend(last, info, last.in_flight).map(Recovery::AllResent)
         } else {
-            (is_open && is_exact && duplicate_acks > 0 && build.is_none())
-                .then_some(Recovery::AllResent(info.in_flight))
+            None
         }
     }
 }
@@ -154,6 +161,12 @@ mod tests {
     fn sending_everything_again_shows_a_bypass_build() {
         let samples = [[2, 7, 1, 1, 0], [2, 0, 4, 1, 3], [5, 0, 8, 2, 0], [10, 0, 11, 0, 0]];
         assert_eq!(verdicts(TEN, None, &samples), [Open, Open, Open, Bypass]);
+    }
+
+    #[test]
+    fn a_short_recovery_between_two_samples_is_judged_by_its_count() {
+        assert_eq!(verdicts(TEN, None, &[[7, 2, 0, 0, 0], [10, 0, 3, 0, 0]]), [Harmless, Bypass]);
+        assert_eq!(verdicts(TEN, None, &[[7, 2, 0, 0, 0], [10, 0, 1, 0, 0]]), [Harmless, Joined]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use accl_protocol::links::{LinkError, Taken};
 use accl_protocol::settings::RankKind;
 
 use super::close::silence;
-use super::connection::{Connection, IF_BYPASS};
+use super::connection::{Connection, IF_BYPASS, RECORD};
 use super::dial::{CardDial, Dialled};
 use super::engine::Engine;
 use crate::packets::{LINE, Packets, strands};
@@ -96,12 +96,21 @@ impl Sender {
             return Ok(Taken::Nothing);
         }
         self.has_sent = true;
+        // A write that ended within a short message would often leave a short packet to a write of its own.
+        let is_short = payload.len() < RECORD;
+        if is_short && self.packets.bytes().len() + payload.len() > self.write_at {
+            self.flush()?;
+        }
         let mut so_far = Taken::Nothing;
         loop {
             if !self.packets.is_within_message() {
                 self.message_start = self.current.written() + self.packets.bytes().len() as u64;
             }
-            match self.packets.take_until(header, payload, self.write_at)? {
+            match self.packets.take_until(
+                header,
+                payload,
+                if is_short { usize::MAX } else { self.write_at },
+            )? {
                 Taken::All => return Ok(Taken::All),
                 Taken::Part => so_far = Taken::Part,
                 Taken::Nothing => {}
