@@ -231,7 +231,7 @@ struct Envelope {
     slice: libc::iovec,
     /// Either family's address fits, and starts with the family.
     source: libc::sockaddr_in6,
-    control: [u64; 6],
+    control: MaybeUninit<[u64; 6]>,
 }
 
 impl Envelope {
@@ -239,9 +239,9 @@ impl Envelope {
     #[inline]
     fn address(place: &mut MaybeUninit<Self>, into: &mut [u8]) -> libc::msghdr {
         // SAFETY: zeros are valid for both types.
-        let (envelope, mut message): (Self, libc::msghdr) = unsafe { std::mem::zeroed() };
-        let envelope = place.write(envelope);
-        envelope.slice = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        let (source, mut message): (_, libc::msghdr) = unsafe { std::mem::zeroed() };
+        let slice = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        let envelope = place.write(Self { slice, source, control: MaybeUninit::uninit() });
         message.msg_iov = &raw mut envelope.slice;
         message.msg_iovlen = 1;
         message.msg_name = (&raw mut envelope.source).cast();

@@ -14,7 +14,7 @@ pub(super) const INBOX: usize = 2 * READ;
 
 /// The datagrams of the latest read.
 pub(super) struct Batch {
-    /// Each has a word of room, and then room for one read. They are made as they are needed.
+    /// Each has room for one read, from its [`start`] on. They are made as they are needed.
     slots: Vec<Vec<u8>>,
     arrivals: Vec<Arrival>,
     /// How many of them have been taken.
@@ -51,7 +51,8 @@ impl Batch {
         let count = if joined { 2 } else { sys::slots_after(&self.arrivals) };
         self.slots.resize_with(count.max(self.slots.len()), || vec![0; WORD + INBOX]);
         self.taken = 0;
-        let slots = self.slots[..count].iter_mut().map(|slot| &mut slot[WORD..WORD + READ]);
+        let slots =
+            self.slots[..count].iter_mut().enumerate().map(|(index, slot)| &mut slot[start(index)..][..READ]);
         sys::receive_many(&*port.socket, slots, &mut self.arrivals)
     }
 
@@ -66,17 +67,24 @@ impl Batch {
     pub fn take(&mut self) -> Option<(Arrival, &[u8])> {
         let arrival = *self.arrivals.get(self.taken)?;
         self.taken += 1;
-        Some((arrival, &self.slots[self.taken - 1][WORD..][..arrival.len]))
+        Some((arrival, &self.slots[self.taken - 1][start(self.taken - 1)..][..arrival.len]))
     }
 
     /// Gives the bytes `payload` of what was last taken, with a `header` before them, to an empty `inbox`, with no copy.
     #[inline]
     pub fn hand_over(&mut self, header: Option<[u8; WORD]>, payload: Range<usize>, inbox: &mut Inbox) {
-        let (slot, mut start) = (&mut self.slots[self.taken - 1], WORD + payload.start);
+        let (slot, datagram) = (&mut self.slots[self.taken - 1], start(self.taken - 1));
+        let mut first = datagram + payload.start;
         if let Some(header) = header {
-            start -= WORD;
-            slot[start..][..WORD].copy_from_slice(&header);
+            first -= WORD;
+            slot[first..][..WORD].copy_from_slice(&header);
         }
-        inbox.adopt(slot, start..WORD + payload.end);
+        inbox.adopt(slot, first..datagram + payload.end);
     }
+}
+
+/// Where a datagram lies in slot `index`: behind room for a header, and in other sets of the cache than its neighbours.
+#[inline]
+fn start(index: usize) -> usize {
+    WORD + index * 17 * WORD
 }

@@ -55,6 +55,7 @@ impl Fpgas {
     pub fn new(port: Port, own: IpAddr) -> io::Result<Self> {
         // A card's datagrams have no checksum, so Linux never joins them. This makes that hold for any sender.
         sys::set_option(&*port.socket, libc::SOL_UDP, libc::UDP_GRO, 0)?;
+        sys::set_option(&*port.socket, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, 1)?;
         Ok(Self {
             links: Vec::new(),
             port,

@@ -43,7 +43,6 @@ impl Port {
             ports.push(port);
         }
         let shared = Self::bind(address, !ports.is_empty(), FPGA_BUFFER)?;
-        sys::set_option(&*shared.socket, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, 1)?;
         // No other program may join in.
         ports.iter().chain([&shared]).try_for_each(|port| port.socket.set_reuse_address(false))?;
         Ok((shared, ports))

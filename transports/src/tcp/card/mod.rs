@@ -271,9 +271,10 @@ impl CardLink {
         reading.chain(sending).filter(|socket| !close::silence(socket)).count() == 0
     }
 
-    /// Reads what has arrived, with one system call if nothing has.
+    /// Reads what has arrived, with one system call if nothing has. Unlike a read, a poll does not contend
+    /// with the arriving segments for the socket's lock.
     fn fill(&mut self) {
-        if self.busy || self.readers.len() < 2 {
+        if self.busy {
             self.readers.iter_mut().take(1).for_each(Reader::fill);
             return;
         }
