@@ -11,7 +11,7 @@ use socket2::SockRef;
 
 use super::dial::Dialled;
 use super::engine::Engine;
-use super::reserve::{Queue, Reserve};
+use super::reserve::Reserve;
 use super::retransmission::{Retransmissions, Verdict, Written};
 use super::sequence;
 use crate::packets::{MIN_PACKET, Packets};
@@ -78,10 +78,7 @@ impl Connection {
             origin: info.acknowledged,
             written: info.acknowledged,
             last_write: Instant::now(),
-            reserve: Reserve::new(
-                info.window,
-                if engine.is_card && build != Some(TcpBuild::Dram) { Queue::Doubtful } else { Queue::Whole },
-            ),
+            reserve: Reserve::new(info.window, engine.is_card && build != Some(TcpBuild::Dram)),
             retransmissions: Retransmissions::new(info),
             recovering: false,
         };
@@ -140,8 +137,8 @@ impl Connection {
                 Verdict::Joined => return Err(joined(engine)),
             }
         }
-        if engine.build == Some(TcpBuild::Bypass) && self.info.retransmissions > 0 {
-            self.reserve.keep_within_queue();
+        if self.info.retransmissions != before {
+            self.reserve.note_drop();
         }
         Ok(())
     }

@@ -12,31 +12,22 @@ const PROBES: usize = 64;
 /// minutes. The others double it, which covers most of a year.
 const GENTLE_PROBES: usize = 48;
 
+const UNMOVED_PROBES: usize = 3;
+
 const FIRST_PAUSE: Duration = Duration::from_micros(200);
 
-/// The unread bytes that a bypass build holds for certain, with room for the probes. It drops segments
-/// once 649 words wait, whatever window it shows (`rx_engine.cpp:1257`).
-const BYPASS_QUEUE: usize = 32 << 10;
+/// The unread bytes that a bypass build holds. It drops segments once 649 words wait, whatever window it
+/// shows (`rx_engine.cpp:1257`), and each round of repeats doubles the retransmission timeout.
+const BYPASS_QUEUE: usize = 40 << 10;
 
-/// What a card that may be a bypass build gets until it has kept up for [`PROOF`] bytes. It drops the rest of a
-/// larger burst if its host is late, and each round of repeats then doubles the retransmission timeout.
-const CAUTIOUS: usize = 56 << 10;
+/// A card that may be such a build gets no more than that, until it has had less than [`BACKLOG`] unread for
+/// [`PROOF`] bytes.
+const BACKLOG: usize = 24 << 10;
 const PROOF: u64 = 1 << 20;
 
 /// The unread packets that ordinary ones may leave at a card. It queues a notification for each, and
 /// stops taking frames from any sender at 512 (`gen_config.py:250`).
 const UNREAD_PACKETS: usize = 384;
-
-/// What is known of the room that lies behind a card's window.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Queue {
-    /// It holds all that the window shows.
-    Whole,
-    /// It may be that of a bypass build.
-    Doubtful,
-    /// It is that of a bypass build, and has overflowed.
-    Short,
-}
 
 pub(super) struct Reserve {
     /// The bytes of the window that pay for probes.
@@ -45,8 +36,11 @@ pub(super) struct Reserve {
     spent: usize,
     /// The largest window so far, which is that of a card with nothing unread.
     largest: usize,
-    queue: Queue,
-    /// Where in the stream the card last had much unread.
+    /// The latest acknowledgement with its window, and how many probes in a row have not changed that window.
+    shown: (u64, usize),
+    unmoved: usize,
+    may_be_bypass: bool,
+    /// Where in the stream the card last had much unread, or dropped a segment.
     backlog_at: u64,
     /// How much ordinary packets may add to what is unread.
     most_unread: usize,
@@ -57,12 +51,14 @@ pub(super) struct Reserve {
 
 impl Reserve {
     /// The reserve in a connection whose first window has `window` bytes.
-    pub fn new(window: usize, queue: Queue) -> Self {
+    pub fn new(window: usize, may_be_bypass: bool) -> Self {
         Self {
             size: (PROBES * MIN_PACKET).min(window / 4).max(1),
             spent: 0,
             largest: window,
-            queue,
+            shown: (0, window),
+            unmoved: 0,
+            may_be_bypass,
             backlog_at: 0,
             most_unread: usize::MAX,
             writes: VecDeque::with_capacity(UNREAD_PACKETS + 2 * PROBES),
@@ -73,25 +69,27 @@ impl Reserve {
     /// Notes the `window` that the card has shown behind the `acknowledged` bytes.
     #[inline]
     pub fn see(&mut self, acknowledged: u64, window: usize) {
-        self.largest = self.largest.max(window);
-        let unread = self.largest - window;
-        if unread > BYPASS_QUEUE {
+        // A probe takes from a window that has anything unread, so one that probes leave as it is has all been read.
+        if acknowledged != self.shown.0 {
+            self.unmoved = if self.spent > 0 && window == self.shown.1 { self.unmoved + 1 } else { 0 };
+            self.shown = (acknowledged, window);
+        }
+        self.largest = if self.unmoved >= UNMOVED_PROBES { window } else { self.largest.max(window) };
+        let unread = self.largest.saturating_sub(window);
+        if unread > BACKLOG {
             self.backlog_at = acknowledged;
         }
-        self.most_unread = match self.queue {
-            Queue::Short => BYPASS_QUEUE,
-            Queue::Doubtful if acknowledged < self.backlog_at + PROOF => CAUTIOUS,
-            _ => usize::MAX,
-        };
+        let is_behind = self.may_be_bypass && acknowledged < self.backlog_at + PROOF;
+        self.most_unread = if is_behind { BYPASS_QUEUE } else { usize::MAX };
         let read = acknowledged.saturating_sub(unread as u64);
         while let Some((_, packets)) = self.writes.pop_front_if(|(end, _)| *end <= read) {
             self.unread_packets -= packets;
         }
     }
 
-    /// From now on keeps within the queue of a bypass build, since each drop there costs a retransmission timeout.
-    pub fn keep_within_queue(&mut self) {
-        self.queue = Queue::Short;
+    /// Notes that the card has dropped a segment, as it does when its queue is full.
+    pub fn note_drop(&mut self) {
+        self.backlog_at = self.shown.0;
     }
 
     /// How much of the `room` in the window is for ordinary packets.
@@ -146,8 +144,37 @@ mod tests {
 
     /// N3.
     #[test]
+    fn a_bypass_build_gets_more_as_it_keeps_up() {
+        const WINDOW: usize = 262_140;
+        let mut reserve = Reserve::new(65_535, true);
+        let samples = [
+            (1, WINDOW),
+            (PROOF, WINDOW),
+            (PROOF + 1, WINDOW - 30_000),
+            (2 * PROOF, WINDOW),
+            (2 * PROOF + 1, WINDOW),
+        ];
+        let most = samples.map(|(acknowledged, window)| {
+            reserve.see(acknowledged, window);
+            reserve.most_in_flight() >> 10
+        });
+        assert_eq!(most, [40, 247, 40, 40, 247]);
+    }
+
+    #[test]
+    fn a_window_that_has_shrunk_for_good_is_not_taken_for_unread_data() {
+        let mut reserve = Reserve::new(262_140, true);
+        for probe in 1..=4 {
+            reserve.see(128 * probe, 100_000);
+            assert_eq!(reserve.usable(100_000) > 0, probe == 4);
+            reserve.note_probe(128);
+        }
+    }
+
+    /// N3.
+    #[test]
     fn probes_outlast_a_reader_that_is_months_late_and_cost_a_late_one_a_third() {
-        let mut reserve = Reserve::new(65_535, Queue::Whole);
+        let mut reserve = Reserve::new(65_535, false);
         let mut room = 65_535 % MIN_PACKET + PROBES * MIN_PACKET;
         let mut waited = Duration::ZERO;
         while room > MIN_PACKET {
