@@ -392,13 +392,13 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
     fn work(&mut self, step: &Step, cursor: &mut Cursor) -> Result<Progress, Cause> {
         let len = step.len;
         match step.action {
-            Action::Send { to, from, stable, shared } => {
+            Action::Send { to, from, piece, stable, shared } => {
                 let edition = NonZeroU64::new(self.state.edition).filter(|_| shared);
                 let hint = Hint { stable, edition, ..Hint::default() };
-                return self.send(to, (from, len), hint, None, cursor);
+                return self.send(to, (from, len, piece), hint, None, cursor);
             }
             Action::Put { to, from } => {
-                return self.send(to, (from, len), Hint::default(), Some(self.call.stream_id), cursor);
+                return self.send(to, (from, len, len), Hint::default(), Some(self.call.stream_id), cursor);
             }
             Action::Offer { to, count } => return self.offer(to, count, len),
             Action::Write { to, from, offset } => return self.write(to, (from, len), offset, cursor),

@@ -11,12 +11,12 @@ use crate::roster::TUNED_SEGMENT;
 use crate::schedule::Place;
 
 impl<L: Links + ?Sized> Worker<'_, '_, L> {
-    /// Sends a transfer as eager messages (E3), to memory or to a `stream`.
+    /// Sends transfers of `piece` elements as eager messages (E3), to memory or to a `stream`.
     #[inline]
     pub(super) fn send(
         &mut self,
         to: Rank,
-        (from, len): (Place, usize),
+        (from, len, piece): (Place, usize, usize),
         mut hint: Hint,
         stream: Option<u8>,
         cursor: &mut Cursor,
@@ -35,13 +35,16 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             }
             payload = &staging;
         }
+        let piece = piece * wire.width();
         let segment = match self.state.channel {
-            Channel::Firmware => self.ports.group.roster.segment(self.ports.group.rank, to, payload.len()),
+            Channel::Firmware => self.ports.group.roster.segment(self.ports.group.rank, to, piece),
             _ => TUNED_SEGMENT,
         };
         let mut moved = false;
+        let mut piece_end =
+            if cursor.bytes < piece || piece == 0 { piece } else { (cursor.bytes / piece + 1) * piece };
         let progress = loop {
-            let message = &payload[cursor.bytes..payload.len().min(cursor.bytes + segment)];
+            let message = &payload[cursor.bytes..payload.len().min(piece_end).min(cursor.bytes + segment)];
             let sequence = self.state.sequence(self.ports.group, to).outbound;
             // Stream messages count up within a transfer, but use up no number (H5).
             header.seqn =
@@ -57,6 +60,8 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
             cursor.bytes += message.len();
             if cursor.bytes == payload.len() {
                 break Progress::Done;
+            } else if cursor.bytes == piece_end {
+                piece_end += piece;
             }
         };
         if dtype != wire {

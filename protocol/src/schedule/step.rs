@@ -77,8 +77,8 @@ impl Landing {
 pub enum Action {
     /// Sends one eager transfer, which is cut into messages (E3). It is `stable` if the call does
     /// not overwrite the elements before the receiver has them, and `shared` if the round sends
-    /// them, unchanged, to other ranks too.
-    Send { to: Rank, from: Place, stable: bool, shared: bool },
+    /// them, unchanged, to other ranks too. If `piece` is less than the step's length, each that many elements are a transfer of their own.
+    Send { to: Rank, from: Place, piece: usize, stable: bool, shared: bool },
     /// Sends one eager transfer to the call's stream (C2).
     Put { to: Rank, from: Place },
     /// Receives eager messages (M3).
@@ -195,13 +195,26 @@ impl Round {
 
     #[inline]
     pub(super) fn send(&mut self, to: Rank, from: Place, len: usize) -> After {
-        self.push(Action::Send { to, from, stable: false, shared: false }, len)
+        self.push(Action::Send { to, from, piece: len, stable: false, shared: false }, len)
     }
 
     /// Sends elements that the call does not overwrite before the receiver has them.
     #[inline]
     pub(super) fn lend(&mut self, to: Rank, from: Place, len: usize) -> After {
-        self.push(Action::Send { to, from, stable: true, shared: false }, len)
+        self.push(Action::Send { to, from, piece: len, stable: true, shared: false }, len)
+    }
+
+    /// Sends elements as a run of transfers of `piece` each.
+    #[inline]
+    pub(super) fn send_pieces(
+        &mut self,
+        to: Rank,
+        from: Place,
+        len: usize,
+        piece: usize,
+        stable: bool,
+    ) -> After {
+        self.push(Action::Send { to, from, piece: piece.min(len), stable, shared: false }, len)
     }
 
     /// Sends the same elements to each of `ranks`, all once the awaited step is over.
@@ -218,7 +231,7 @@ impl Round {
             if after != After::Fence {
                 self.next_after = after;
             }
-            self.push(Action::Send { to, from, stable, shared: true }, len);
+            self.push(Action::Send { to, from, piece: len, stable, shared: true }, len);
         }
     }
 

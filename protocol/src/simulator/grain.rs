@@ -91,7 +91,8 @@ fn measures(step: &mut Step, mut visit: impl FnMut(&mut usize)) {
     }
     visit(&mut step.len);
     match &mut step.action {
-        Action::Send { from, .. } | Action::Put { from, .. } => visit(&mut from.at),
+        Action::Send { from, piece, .. } => [&mut from.at, piece].into_iter().for_each(visit),
+        Action::Put { from, .. } => visit(&mut from.at),
         Action::Recv { landing, .. } => land(landing, &mut visit),
         Action::Offer { count, .. } => visit(count),
         Action::AwaitOffer { .. } => {}

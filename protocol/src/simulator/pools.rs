@@ -72,28 +72,7 @@ type Flights = HashMap<(Rank, Rank), VecDeque<Transfer>>;
 struct Transfer {
     elements: usize,
     messages: usize,
-    /// The elements in a full message.
-    each: usize,
     clock: Rc<Vec<i32>>,
-}
-
-impl Transfer {
-    /// Takes from `flight` the first transfer, or its first `wanted` elements if it is a run of several receives.
-    fn take(flight: &mut VecDeque<Self>, wanted: usize) -> Option<Self> {
-        let first = flight.front_mut()?;
-        if first.elements <= wanted || !wanted.is_multiple_of(first.each) {
-            return flight.pop_front();
-        }
-        let part = Self {
-            elements: wanted,
-            messages: wanted / first.each,
-            each: first.each,
-            clock: first.clock.clone(),
-        };
-        first.elements -= part.elements;
-        first.messages -= part.messages;
-        Some(part)
-    }
 }
 
 /// Takes one rank's eager steps one at a time, as the firmware does.
@@ -119,21 +98,19 @@ impl Walker<'_> {
     fn walk(&mut self, roster: &Roster, flights: &mut Flights, ready: &mut VecDeque<Rank>) {
         while let Some(Step { action, len, .. }) = self.step(roster) {
             match action {
-                Action::Send { to, .. } => {
-                    let bytes = len * self.plans[0].call.types.wire.width();
-                    let segment = roster.segment(self.rank, to, bytes);
-                    let (messages, each) =
-                        (bytes.div_ceil(segment), segment / self.plans[0].call.types.wire.width());
+                Action::Send { to, piece, .. } => {
                     let flight = flights.entry((self.rank, to)).or_default();
                     ready.extend(flight.is_empty().then_some(to));
-                    flight.push_back(Transfer { elements: len, messages, each, clock: self.clock.clone() });
+                    for start in (0..len).step_by(piece.max(1)) {
+                        let elements = piece.min(len - start);
+                        let bytes = elements * self.plans[0].call.types.wire.width();
+                        let messages = bytes.div_ceil(roster.segment(self.rank, to, bytes));
+                        flight.push_back(Transfer { elements, messages, clock: self.clock.clone() });
+                    }
                 }
                 Action::Recv { from, .. } => {
                     while self.taken.0 < len {
-                        match flights
-                            .get_mut(&(from, self.rank))
-                            .and_then(|flight| Transfer::take(flight, len - self.taken.0))
-                        {
+                        match flights.get_mut(&(from, self.rank)).and_then(VecDeque::pop_front) {
                             Some(transfer) => self.take(transfer),
                             None => return,
                         }
@@ -160,7 +137,7 @@ impl Walker<'_> {
         Some(self.round.steps[self.next_step])
     }
 
-    fn take(&mut self, Transfer { elements, messages, mut clock, .. }: Transfer) {
+    fn take(&mut self, Transfer { elements, messages, mut clock }: Transfer) {
         self.taken = (self.taken.0 + elements, self.taken.1 + messages);
         if let Some(column) = self.column {
             self.changes.resize(self.clock[column] as usize + 2, 0);

@@ -4,14 +4,14 @@ use super::{own_piece, sent_at_once};
 use crate::roster::Roster;
 use crate::schedule::{Landing, Role, Round, slice};
 
-/// The root sends each piece to every other rank before the next piece.
+/// The root sends each piece, or each run of them, to every other rank before the next.
 pub(super) fn eager(role: &Role<'_>, index: usize, round: &mut Round) -> bool {
     let piece = own_piece(role, !role.is_root());
-    let piece = if role.is_root() { sent_at_once(role, piece, role.others()) } else { piece };
-    let (start, len) = slice(role.count, piece, index);
+    let run = if role.is_root() { sent_at_once(role, piece, role.others()) } else { piece };
+    let (start, len) = slice(role.count, run, index);
     let place = role.broadcast_place().skip(start);
     if role.is_root() {
-        role.others().for_each(|to| _ = round.send(to, place, len));
+        role.others().for_each(|to| _ = round.send_pieces(to, place, len, piece, false));
     } else {
         round.recv(role.root, Landing::store(place), len);
     }

@@ -71,10 +71,7 @@ impl FirmwareAlgorithm {
                 Op::Reduce => reduce::eager(role, index, round),
                 Op::ReduceScatter => reduce_scatter::eager(role, index, round),
                 Op::Allreduce => allreduce::eager(role, index, round),
-                Op::Send => {
-                    let run = sent_at_once(role, own_piece(role, false), [role.call.peer].into_iter());
-                    point_to_point::eager(role, run, index, round)
-                }
+                Op::Send => point_to_point::send(role, index, round),
                 _ => point_to_point::eager(role, own_piece(role, op == Op::Recv), index, round),
             };
         }
@@ -112,16 +109,13 @@ fn own_piece(role: &Role<'_>, receives: bool) -> usize {
 
 /// The elements that a rank hands at a time to the ranks `to`, which get them in pieces of `piece`.
 ///
-/// Where a piece is a whole number of messages, a run of pieces is cut into the same messages. A CPU rank
-/// then sends the run as one transfer, which saves most of the work for each message.
+/// A CPU rank sends a run of pieces in one step, which saves most of the work for each message. Only a
+/// segment size that is no multiple of a word makes a short last piece be cut differently (F8).
 fn sent_at_once(role: &Role<'_>, piece: usize, mut to: impl Iterator<Item = Rank>) -> usize {
     const RUN: usize = 64 << 10;
     let Role { roster, call, .. } = *role;
     let bytes = piece * call.types.wire.width();
-    let is_whole = |rank: Rank| {
-        let segment = roster.seats()[rank].max_segment_size;
-        segment.is_multiple_of(WORD) && bytes.is_multiple_of(segment)
-    };
+    let is_whole = |rank: Rank| roster.seats()[rank].max_segment_size.is_multiple_of(WORD);
     if role.count > piece && !roster.is_fpga(role.rank) && to.all(is_whole) {
         piece * (RUN / bytes).max(1)
     } else {

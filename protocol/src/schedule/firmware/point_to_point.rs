@@ -1,5 +1,6 @@
 //! Send, recv (C1) and stream_put (C2).
 
+use super::{own_piece, sent_at_once};
 use crate::call::Op;
 use crate::schedule::{Action, Landing, Role, Round, slice};
 
@@ -13,6 +14,14 @@ pub(in crate::schedule) fn eager(role: &Role<'_>, piece: usize, index: usize, ro
         Op::StreamPut => round.push(Action::Put { to: peer, from }, len),
         _ => round.lend(peer, from, len),
     };
+    len > 0 || index == 0
+}
+
+/// The firmware's send, a run of pieces at a time.
+pub(super) fn send(role: &Role<'_>, index: usize, round: &mut Round) -> bool {
+    let (peer, piece) = (role.call.peer, own_piece(role, false));
+    let (start, len) = slice(role.count, sent_at_once(role, piece, [peer].into_iter()), index);
+    round.send_pieces(peer, role.input.skip(start), len, piece, true);
     len > 0 || index == 0
 }
 

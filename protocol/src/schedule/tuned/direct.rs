@@ -29,7 +29,7 @@ pub(super) fn fill(role: &Role<'_>, chunk: usize, index: usize, round: &mut Roun
             let stable = !(op == Op::Alltoall && role.call.in_place);
             for to in onwards(role) {
                 let (from, len) = part(role.block(0, to), start);
-                round.push(Action::Send { to, from, stable, shared: false }, len);
+                round.push(Action::Send { to, from, piece: len, stable, shared: false }, len);
             }
         }
         let block = |side| role.block(side, rank).0.skip(start);

@@ -67,7 +67,9 @@ impl<'a> Tree<'a> {
         if let Some(parent) = self.parent() {
             // The next chunk reuses the scratch buffer; nothing else changes before the parent has it.
             let stable = partial != Place::scratch(0);
-            round.after(last).push(Action::Send { to: parent, from: partial, stable, shared: false }, len);
+            round
+                .after(last)
+                .push(Action::Send { to: parent, from: partial, piece: len, stable, shared: false }, len);
         }
         partial
     }
