@@ -5,6 +5,7 @@
 
 mod arp;
 pub mod auto;
+mod deadline;
 mod dropped;
 pub mod emulator;
 #[cfg(feature = "fuzzing")]
@@ -37,6 +38,7 @@ use accl_protocol::Node;
 use accl_protocol::links::{LinkError, Links};
 use accl_protocol::settings::{RankKind, TcpBuild};
 
+pub use deadline::Deadline;
 pub use swap::{SwapError, swap};
 pub use watch::{Bell, Watch};
 

@@ -1,12 +1,12 @@
 //! One message to and from each of some ranks, for start-up.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::header::{Header, Kind};
 use accl_protocol::links::{Hint, LinkError, Taken};
 
-use crate::{Transport, Watch};
+use crate::{Deadline, Transport, Watch};
 
 /// The longest message, which holds a cluster file.
 const MAX_BYTES: usize = 4 << 20;
@@ -27,7 +27,7 @@ pub fn swap<'a>(
     text: impl Fn(usize) -> &'a [u8],
     timeout: Duration,
 ) -> Result<Vec<Vec<u8>>, SwapError> {
-    let start = Instant::now();
+    let mut deadline = Deadline::after(timeout);
     let mut swaps: Vec<Swap> = peers.iter().map(|&node| Swap { node, ..Swap::default() }).collect();
     loop {
         transport.progress();
@@ -42,8 +42,7 @@ pub fn swap<'a>(
             }
         }
         let Some(node) = missing else { return Ok(swaps.into_iter().map(|swap| swap.received).collect()) };
-        let mut watch =
-            Watch::new(timeout.checked_sub(start.elapsed()).ok_or(SwapError { node, cause: None })?);
+        let mut watch = Watch::new(deadline.nap().ok_or(SwapError { node, cause: None })?);
         let reading = |node| peers.binary_search(&node).is_ok_and(|at| !swaps[at].has_received());
         transport.watch(&reading, &mut watch);
         watch.sleep();

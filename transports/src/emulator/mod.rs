@@ -8,7 +8,7 @@ mod link;
 pub mod packet;
 pub mod zmtp;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::header::Header;
@@ -20,7 +20,7 @@ pub use self::packet::Backend;
 use self::packet::{Ports, Socket};
 use self::zmtp::Publisher;
 use crate::route::{no_link, patience};
-use crate::{Listening, Network, StartError, Transport, Watch};
+use crate::{Deadline, Listening, Network, StartError, Transport, Watch};
 
 /// Binds this rank's packet port. Each member's address is its command socket, which stays unused.
 ///
@@ -54,11 +54,12 @@ struct Emulator {
 impl Listening for Emulator {
     /// Waits until every subscription is in place, both ways: what is published earlier is lost (Z2).
     fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
-        let began = Instant::now();
+        let mut deadline = Deadline::after(self.network.timeout);
         let mut heard = vec![false; self.links.len()];
         while let Some(publisher) = &mut self.publisher {
-            let waited = began.elapsed();
+            let waited = deadline.waited();
             let (mut missing, mut watch) = (None, Watch::new(patience(waited)));
+            watch.at_most(deadline.nap().unwrap_or_default());
             publisher.progress();
             publisher.watch(&mut watch);
             for (node, link) in self.links.iter_mut().enumerate() {
@@ -141,7 +142,7 @@ impl Transport for Emulator {
         let Some(mut publisher) = self.publisher.take() else { return };
         let mut links: Vec<Link> = self.links.drain(..).flatten().collect();
         links.iter_mut().for_each(Link::unsubscribe);
-        let began = Instant::now();
+        let mut deadline = Deadline::after(limit);
         loop {
             publisher.progress();
             links.retain(|link| match publisher.backlog(link.topic.as_bytes()) {
@@ -151,7 +152,7 @@ impl Transport for Emulator {
                 }
                 backlog => backlog.is_some_and(|bytes| bytes > 0),
             });
-            let left = limit.saturating_sub(began.elapsed());
+            let left = deadline.nap().unwrap_or_default();
             if links.is_empty() {
                 return;
             } else if left == Duration::ZERO {

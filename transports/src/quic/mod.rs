@@ -14,7 +14,7 @@ mod window;
 mod wire;
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::header::Header;
@@ -32,7 +32,7 @@ use crate::packets::Sender;
 use crate::route::no_link;
 use crate::udp::port::Port;
 use crate::udp::{HEADERS_V4, HEADERS_V6};
-use crate::{Listening, Network, StartError, Transport, Watch};
+use crate::{Deadline, Listening, Network, StartError, Transport, Watch};
 
 /// Binds this rank's address. Nothing is sent before [`Listening::connect`].
 ///
@@ -82,14 +82,14 @@ struct Quic {
 
 impl Listening for Start {
     fn connect(self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
-        let began = Instant::now();
+        let mut deadline = Deadline::after(self.network.timeout);
         let Self { network, mut meetings, mut strangers } = *self;
         let mut links: Vec<_> = network.members.iter().map(|_| None).collect();
         let mut ungreeted: Vec<_> = network.others(RankKind::Cpu).collect();
         loop {
             strangers.drain();
             for (node, mut meeting) in std::mem::take(&mut meetings) {
-                match meeting.advance(began.elapsed(), &mut strangers) {
+                match meeting.advance(deadline.waited(), &mut strangers) {
                     Ok(None) => meetings.push((node, meeting)),
                     Ok(Some(session)) => {
                         let greeting = Greeting::encode(&network, node);
@@ -111,7 +111,7 @@ impl Listening for Start {
             let Some(&node) = ungreeted.first() else {
                 return Ok(Box::new(Quic { links, strangers: Some(strangers) }));
             };
-            let Some(left) = network.timeout.checked_sub(began.elapsed()) else {
+            let Some(left) = deadline.nap() else {
                 let outcome =
                     meetings.iter().find(|(other, _)| *other == node).map(|(_, meeting)| &*meeting.outcome);
                 return Err(network.unreached(node, outcome.unwrap_or("it fell silent after the handshake")));
@@ -175,10 +175,10 @@ impl Transport for Quic {
 
     fn close(&mut self, limit: Duration) {
         self.strangers.iter_mut().for_each(|strangers| strangers.dropped.expected = true);
-        let began = Instant::now();
+        let mut deadline = Deadline::after(limit);
         loop {
             self.strangers.iter_mut().for_each(Strangers::drain);
-            let left = limit.saturating_sub(began.elapsed());
+            let left = deadline.nap().unwrap_or_default();
             for (node, slot) in self.links.iter_mut().enumerate() {
                 slot.take_if(|link| link.wind_down());
                 if slot.take_if(|_| left.is_zero()).is_some() {

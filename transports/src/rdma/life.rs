@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::header::Header;
@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::{Connections, ENDPOINT_BYTES, QueuePair};
 use crate::route::no_link;
 use crate::shm::Arena;
-use crate::{Listening, Network, StartError, Transport, Watch, swap, tcp};
+use crate::{Deadline, Listening, Network, StartError, Transport, Watch, swap, tcp};
 
 /// Claims the rank's TCP address, and then whatever `open` needs.
 pub(crate) fn listen<C: Connections>(
@@ -193,10 +193,10 @@ impl<C: Connections> Rdma<C> {
 
     /// Keeps the connections going until they are `done`, for at most `limit`.
     fn serve(&mut self, limit: Duration, mut done: impl FnMut(&mut C) -> bool) {
-        let began = Instant::now();
+        let mut deadline = Deadline::after(limit);
         loop {
             self.progress();
-            let left = limit.saturating_sub(began.elapsed());
+            let left = deadline.nap().unwrap_or_default();
             if self.connections.as_mut().is_none_or(&mut done) || left.is_zero() {
                 return;
             }

@@ -9,7 +9,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::Node;
 use rustix::net::{
@@ -17,7 +17,7 @@ use rustix::net::{
 };
 
 use crate::dropped::Dropped;
-use crate::{Network, StartError, Watch, sys};
+use crate::{Deadline, Network, StartError, Watch, sys};
 
 /// The pause between tries to reach a rank that is not listening yet.
 const RETRY: Duration = Duration::from_millis(2);
@@ -51,7 +51,7 @@ pub fn meet(
     nodes: &[Node],
     files: [BorrowedFd<'_>; 2],
 ) -> Result<Vec<Neighbour>, StartError> {
-    let (start, local) = (Instant::now(), network.local);
+    let (mut deadline, local) = (Deadline::after(network.timeout), network.local);
     let card = [local as u32, network.members.len() as u32];
     let mut undialled: Vec<Node> = nodes.iter().copied().filter(|&node| node < local).collect();
     let (mut unnamed, mut met) = (Vec::new(), Vec::<Neighbour>::new());
@@ -92,7 +92,7 @@ pub fn meet(
         let Some(&rank) = nodes.iter().find(|&&node| met.iter().all(|other| other.node != node)) else {
             return Ok(met);
         };
-        let Some(left) = network.timeout.checked_sub(start.elapsed()) else {
+        let Some(left) = deadline.nap() else {
             let reason = "no process of this user on this host answers as that rank".into();
             return Err(StartError::Unreached {
                 rank,
@@ -102,7 +102,7 @@ pub fn meet(
             });
         };
         let mut watch =
-            Watch::new(if undialled.is_empty() { left } else { RETRY.max(start.elapsed() / 64).min(left) });
+            Watch::new(if undialled.is_empty() { left } else { RETRY.max(deadline.waited() / 64).min(left) });
         watch.readable(listener);
         unnamed.iter().for_each(|socket| watch.readable(socket));
         watch.sleep();

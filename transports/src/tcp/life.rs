@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::net::Shutdown;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::links::LinkError;
 use accl_protocol::settings::RankKind;
@@ -14,11 +14,11 @@ use super::door::Identity;
 use super::{Link, Tcp};
 use crate::greeting::Greeting;
 use crate::route::patience;
-use crate::{Listening, StartError, Transport, Watch, sys};
+use crate::{Deadline, Listening, StartError, Transport, Watch, sys};
 
 impl Listening for Tcp {
     fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
-        let began = Instant::now();
+        let mut deadline = Deadline::after(self.network.timeout);
         let local = self.network.local;
         let lower = self.network.others(RankKind::Cpu).filter(|&node| node < local);
         let mut dials: Vec<_> = lower.map(Dial::new).collect();
@@ -54,7 +54,7 @@ impl Listening for Tcp {
             else {
                 return Ok(self);
             };
-            let Some(left) = self.network.timeout.checked_sub(began.elapsed()) else {
+            let Some(left) = deadline.nap() else {
                 return Err(self.network.unreached(node, reason));
             };
             let mut watch = Watch::new(left);
@@ -113,10 +113,10 @@ impl Tcp {
 
     /// Closes each link once its peer's kernel has everything, and those to FPGAs last (T9, T10).
     pub(super) fn finish(&mut self, limit: Duration) {
-        let began = Instant::now();
+        let mut deadline = Deadline::after(limit);
         loop {
             self.progress();
-            let waited = began.elapsed();
+            let waited = deadline.waited();
             let mut owing = false;
             for (node, link) in self.links.iter_mut().enumerate() {
                 let outcome = match link {
@@ -142,7 +142,7 @@ impl Tcp {
             if !owing {
                 break;
             }
-            std::thread::sleep(patience(waited));
+            std::thread::sleep(patience(waited).min(deadline.nap().unwrap_or_default()));
         }
         if !self.cards.is_empty() && !self.network.address().ip().is_loopback() {
             std::thread::sleep(LAST_ACKS);

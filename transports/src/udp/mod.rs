@@ -10,7 +10,7 @@ mod paced;
 pub(crate) mod port;
 pub(crate) mod reassembly;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use accl_protocol::Node;
 use accl_protocol::header::{Header, WORD};
@@ -25,7 +25,7 @@ use crate::greeting::Greeting;
 use crate::inbox::Inbox;
 use crate::packets::Sender;
 use crate::route::{no_link, patience};
-use crate::{Listening, Network, StartError, Symptom, Transport, Watch};
+use crate::{Deadline, Listening, Network, StartError, Symptom, Transport, Watch};
 
 /// The IP and UDP headers.
 pub(crate) const HEADERS_V4: usize = 20 + 8;
@@ -74,11 +74,11 @@ enum Link {
 
 impl Listening for Udp {
     fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
-        let began = Instant::now();
+        let mut deadline = Deadline::after(self.network.timeout);
         let mut hello_at = Duration::ZERO;
         loop {
             self.progress();
-            let waited = began.elapsed();
+            let waited = deadline.waited();
             let mut unheard = None;
             for (node, link) in self.links.iter_mut().enumerate() {
                 let Link::Cpu(link) = link else { continue };
@@ -105,7 +105,7 @@ impl Listening for Udp {
                 // Whichever rank starts later greets at once, so repeats only make up for loss.
                 hello_at = waited + 10 * patience(waited);
             }
-            self.sleep(hello_at.min(self.network.timeout) - waited);
+            self.sleep((hello_at - waited).min(deadline.nap().unwrap_or_default()));
         }
     }
 }
@@ -182,9 +182,9 @@ impl Transport for Udp {
 
     fn close(&mut self, limit: Duration) {
         self.fpgas.iter_mut().for_each(|fpgas| fpgas.dropped.expected = true);
-        let began = Instant::now();
+        let mut deadline = Deadline::after(limit);
         loop {
-            let left = limit.saturating_sub(began.elapsed());
+            let left = deadline.nap().unwrap_or_default();
             if (0..self.links.len()).filter(|&node| !self.wind_down(node, left.is_zero())).count() == 0 {
                 break;
             }
