@@ -14,6 +14,7 @@ pub mod fuzzing;
 mod greeting;
 mod inbox;
 mod packets;
+pub mod process;
 pub mod quic;
 pub mod rdma;
 pub mod roce;

@@ -1,12 +1,14 @@
 //! Sleeping until a link has something to do.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use smallvec::SmallVec;
+
+use crate::process::Descriptor;
 
 /// Descriptors that can be watched with no allocation.
 const INLINE: usize = 64;
@@ -50,12 +52,13 @@ impl Watch {
 }
 
 /// Lets one thread end another's sleep. It is readable from a ring until it is cleared.
-pub struct Bell(OwnedFd);
+pub struct Bell(Descriptor);
 
 impl Bell {
     /// A bell that has not rung.
     pub fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        Ok(Arc::new(Self(Descriptor::open(|| Ok(rustix::event::eventfd(0, flags)?))?)))
     }
 
     /// Wakes whoever watches the bell.
