@@ -16,7 +16,7 @@ use accl_protocol::settings::{Family, RankKind};
 use accl_protocol::{Node, Rank};
 
 use crate::cluster::Cluster;
-use crate::engine::{Core, Shared, Task};
+use crate::engine::{Constructor, Core, Shared, Task};
 use crate::{Error, ErrorKind, Input, Operation, Output, Request, Result, SharedBuffer, Stream};
 
 /// A set of ranks that make calls together, as one of them holds it.
@@ -62,8 +62,9 @@ pub struct SubsetOptions {
     pub kept_apart: bool,
     /// The schedules to use if there is no FPGA, in place of the cluster file's.
     pub schedule: Option<Family>,
-    /// How many communicators with the same members come before this one, the world included (X1).
-    /// Ranks that state it may create communicators in any order. By default it is counted.
+    /// How many subsets and duplicates of the same parent, with the same members, come before this
+    /// one; the world counts as its own first (X1). Ranks that state it may create communicators in
+    /// any order. By default it is counted.
     pub generation: Option<u64>,
 }
 
@@ -138,8 +139,9 @@ impl Communicator {
 
     /// The communicator of `ranks` of this one, numbered in the order given.
     ///
-    /// Each of them, and no other rank, must call this. It sends nothing. Communicators with the same
-    /// members must be created in the same order everywhere.
+    /// Each of them, and no other rank, must call this. It sends nothing, so only their order tells
+    /// apart the subsets and duplicates of one parent that have the same list of members: those must be
+    /// created in the same order everywhere. Threads that cannot keep an order each need their own parent.
     ///
     /// # Errors
     ///
@@ -151,6 +153,20 @@ impl Communicator {
 
     /// [`subset`](Self::subset), with options.
     pub fn subset_with(&self, ranks: &[Rank], options: SubsetOptions) -> Result<Self> {
+        self.derive(
+            ranks,
+            options,
+            Constructor::Subset { parent: self.index(), generation: options.generation },
+        )
+    }
+
+    /// The communicator of `ranks`, which `constructor` names.
+    pub(crate) fn derive(
+        &self,
+        ranks: &[Rank],
+        options: SubsetOptions,
+        constructor: Constructor,
+    ) -> Result<Self> {
         let (parent, context) =
             (self.current_roster(), format!("rank {}: a communicator of ranks {ranks:?}", self.rank()));
         let invalid = |reason: String| Error::new(ErrorKind::Invalid, reason).within(&context);
@@ -169,14 +185,14 @@ impl Communicator {
         let family = options.schedule.unwrap_or(self.cluster().schedule);
         let roster = Roster::new(seats, parent.firmware().clone(), family, parent.medium());
         let core = &mut self.shared().engine.lock().core;
-        if !options.kept_apart {
+        if roster.has_fpga() && !options.kept_apart {
             let world = self.cluster().roster();
             let exposed = std::iter::once(&world)
                 .chain(core.rosters())
                 .try_for_each(|other| faults::check_overlap(&roster, other));
             exposed.map_err(|refusal| Error::refused(*refusal).within(&context))?;
         }
-        Ok(Self::new(self.0.session.clone(), core, roster, rank, options.generation))
+        Ok(Self::new(self.0.session.clone(), core, roster, rank, constructor))
     }
 
     /// A buffer of `len` zeros that the ranks on this host read in place, which saves a copy.
@@ -212,10 +228,10 @@ impl Communicator {
         core: &mut Core,
         roster: Roster,
         rank: Rank,
-        generation: Option<u64>,
+        constructor: Constructor,
     ) -> Self {
         let roster = Arc::new(roster);
-        Self(Arc::new(Handle { index: core.add(roster.clone(), rank, generation), session, roster, rank }))
+        Self(Arc::new(Handle { index: core.add(roster.clone(), rank, constructor), session, roster, rank }))
     }
 
     #[inline]

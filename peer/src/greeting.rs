@@ -13,7 +13,7 @@ use crate::cluster::{Cluster, Rdma};
 use crate::{Error, ErrorKind, Result};
 
 /// Changes whenever ranks of two releases could not work together: with the `tuned` table, for one.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 struct Greeting {

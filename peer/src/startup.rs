@@ -18,7 +18,7 @@ use accl_transports::{Listening, Member, Network, Transport};
 
 use crate::cluster::{self, Cluster, TransportKind};
 use crate::communicator::{self, Session};
-use crate::engine::{HASTY, Shared};
+use crate::engine::{Constructor, HASTY, Shared};
 use crate::greeting::Sharing;
 use crate::{Communicator, Error, ErrorKind, Result, greeting};
 
@@ -132,7 +132,7 @@ impl Listener {
         let roster = cluster.seated(|node| agreement.sharing[node]);
         let shared = Shared::new(cluster, rank, wrap(transport), &agreement)?;
         let core = &mut shared.engine.lock().core;
-        Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank, None))
+        Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank, Constructor::World))
     }
 
     /// Sends a record for each rank to the Unix socket at `path`, and imports those that come back (Q6).

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Rank;
-use crate::call::ANY_SOURCE;
+use crate::call::{ANY_SOURCE, Call, Op};
+use crate::context::{Lineage, Origin};
 use crate::eager_limit::LargestEager;
 use crate::element::{DType, Element};
 use crate::endpoint::{ANY_NODE, Endpoint, Pattern, Want};
@@ -84,28 +85,32 @@ pub struct Group {
     pub(crate) largest_eager: LargestEager,
     /// By rank, then by channel. On the last they count sends, and not messages.
     pub(crate) sequences: Vec<[Sequence; 3]>,
+    /// By rank: how many rendezvous receives and sends have started.
+    pub(crate) rendezvous: Vec<Sequence>,
     /// By rank: an FPGA that has the same number in another communicator of ours (M4).
     pub(crate) aliased: Vec<bool>,
 }
 
 impl Group {
-    /// Takes the seat `rank`. `generation` counts the earlier communicators with these same members.
+    /// Takes the seat `rank` in the world, which is generation 0, or in a subset of it.
     pub fn new(roster: Arc<Roster>, rank: Rank, generation: u64) -> Self {
-        let nodes = roster.seats().iter().map(|seat| seat.node as u64);
-        let hash = nodes
-            .chain([generation])
-            .flat_map(u64::to_le_bytes)
-            .fold(FNV_BASIS, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(FNV_PRIME));
+        let context = Lineage::new(Origin::World, &roster).context(generation);
+        Self::with_context(roster, rank, context)
+    }
+
+    /// Takes the seat `rank` in the communicator that a [`Lineage`] has given this `context`.
+    pub fn with_context(roster: Arc<Roster>, rank: Rank, context: u64) -> Self {
         let size = roster.size();
         Self {
             roster,
             rank,
-            context: hash << 3 | 4,
+            context,
             edition: next_edition(),
             serial: 0,
             history: History::default(),
             largest_eager: LargestEager::default(),
             sequences: vec![Default::default(); size],
+            rendezvous: vec![Sequence::default(); size],
             aliased: vec![false; size],
         }
     }
@@ -205,6 +210,16 @@ impl Group {
         &mut self.sequences[rank][channel as usize]
     }
 
+    /// Counts `call`, which starts as a rendezvous, if it is a send or a receive.
+    pub(crate) fn count_rendezvous(&mut self, call: &Call) {
+        let count = match call.op {
+            Op::Send => &mut self.rendezvous[call.peer].outbound,
+            Op::Recv => &mut self.rendezvous[call.peer].inbound,
+            _ => return,
+        };
+        *count = count.wrapping_add(1);
+    }
+
     /// Notes the FPGAs that have the same rank in both communicators.
     ///
     /// Only sequence numbers and the order of calls tell such an FPGA's messages apart (M4).
@@ -221,7 +236,3 @@ fn next_edition() -> u64 {
     static EDITIONS: AtomicU64 = AtomicU64::new(0);
     EDITIONS.fetch_add(1, Ordering::Relaxed)
 }
-
-// FNV-1a, which the wire fixes (X1), so it must not follow a library's or Rust's version.
-const FNV_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
-const FNV_PRIME: u64 = 0x100_0000_01b3;

@@ -8,6 +8,7 @@
 
 pub mod arithmetic;
 pub mod call;
+pub mod context;
 pub mod eager_limit;
 pub mod element;
 pub mod endpoint;
@@ -19,6 +20,7 @@ pub mod journal;
 pub mod layout;
 pub mod links;
 pub mod machine;
+pub mod pairing;
 pub mod roster;
 pub mod schedule;
 pub mod settings;

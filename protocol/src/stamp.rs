@@ -80,7 +80,7 @@ impl History {
         let (what, [here, there]) = if *ours != (Stamp { context: ours.context, ..theirs }) {
             difference(ours, &theirs)?
         } else if rendezvous? != own.rendezvous {
-            (PROTOCOL, [own.rendezvous, !own.rendezvous].map(|rendezvous| protocol(rendezvous).into()))
+            protocols(own.rendezvous)
         } else {
             return None;
         };
@@ -127,6 +127,17 @@ fn without_buffer_types(roster: &Roster, ours: &Stamp, theirs: &Stamp) -> Stamp 
 }
 
 const PROTOCOL: &str = "protocol, which max_eager_bytes, compression and streams decide";
+
+/// How a receive differs from a send that has chosen the other protocol.
+pub(crate) fn across_protocols(ours: &Stamp, rendezvous: bool, theirs: &Stamp) -> Cause {
+    let (what, [ours, theirs]) = difference(ours, theirs).unwrap_or_else(|| protocols(rendezvous));
+    Cause::Mismatch { what, ours, theirs }
+}
+
+/// The difference between calls that agree in all but their protocol, given this rank's.
+fn protocols(rendezvous: bool) -> (&'static str, [String; 2]) {
+    (PROTOCOL, [protocol(rendezvous).into(), protocol(!rendezvous).into()])
+}
 
 /// A protocol's name.
 pub(crate) fn protocol(rendezvous: bool) -> &'static str {

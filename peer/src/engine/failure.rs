@@ -1,16 +1,24 @@
 //! The first failure on a communicator: finding its cause, and passing that on.
 
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
 use accl_protocol::eager_limit::Disagreement;
 use accl_protocol::failure::{Cause, Failure};
 use accl_protocol::header::{Kind, Stamp};
 use accl_protocol::links::LinkError;
+use accl_protocol::pairing::{self, WaitingSend};
 
 use super::notices::{Failed, Notice, other_cpus};
 use super::{Core, Run, comm, report};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 /// How much of each link is read past when one has closed, to find out why.
 const DIG: usize = 16 << 20;
+
+/// The record lists every communicator. With more than so many, failures have it written only so often.
+const MANY_COMMUNICATORS: usize = 256;
+const RECORD_PERIOD: Duration = Duration::from_secs(10);
 
 impl Run {
     /// Ends the run with `error`. The ranks are now out of step, so the communicator is poisoned.
@@ -22,7 +30,8 @@ impl Run {
             let awaited = self.stuck_on(core);
             core.recorder.note_wait(self.number, &awaited);
             if error.peer_cause() == Some(&Cause::Link(LinkError::Closed)) {
-                error = core.explain_closed(self.comm, collective, error);
+                core.dig(DIG);
+                error = self.mismatch(core).unwrap_or_else(|| core.explain_closed(self.comm, error));
             }
         }
         let group = &comm(&mut core.comms, self.comm).group;
@@ -48,6 +57,33 @@ impl Run {
         self.end(core);
         error
     }
+
+    /// The mismatch that keeps the run from moving, if notices or untaken messages show one.
+    pub(super) fn mismatch(&self, core: &mut Core) -> Option<Error> {
+        core.disagreement(self.comm, self.is_running_collective()).or_else(|| self.unpaired_receive(core))
+    }
+
+    /// Tells the receiver of a rendezvous send that is stuck, since an eager receive would never hear of it.
+    pub(super) fn announce_send(&self, core: &mut Core) {
+        let comm = comm(&mut core.comms, self.comm);
+        if comm.is_unique
+            && self.machine.is_some()
+            && let Some(WaitingSend { stamp, number, seqn }) = WaitingSend::new(&comm.group, &self.plan)
+        {
+            let node = comm.group.roster().seats()[self.plan.call.peer].node;
+            core.tell_each([node], stamp, &Notice::Sending { number, seqn });
+        }
+    }
+
+    fn unpaired_receive(&self, core: &mut Core) -> Option<Error> {
+        let (comm, rank) = (comm(&mut core.comms, self.comm), self.plan.call.peer);
+        if !comm.is_unique || self.machine.is_none() {
+            return None;
+        }
+        let waiting = core.notices.sending(comm.group.context(), comm.group.roster().seats().get(rank)?.node);
+        let cause = pairing::mismatch(&comm.group, &core.endpoint, &self.plan, waiting)?;
+        Some(Error::failed(Failure::new(rank, format!("receiving from rank {rank}"), cause)))
+    }
 }
 
 impl Core {
@@ -56,11 +92,14 @@ impl Core {
     /// A receive checks its own messages. This finds ranks that wait for each other, or only send.
     pub(super) fn disagreement(&mut self, index: usize, running: bool) -> Option<Error> {
         let comm = comm(&mut self.comms, index);
+        let context = comm.group.context();
         let seats = comm.group.roster().seats().iter().enumerate().filter(|_| comm.is_unique);
         seats.into_iter().find_map(|(rank, seat)| {
-            let notices =
-                self.notices.waits(seat.node).map(|(waiting, stamp, _)| (stamp, waiting.rendezvous));
-            let messages = self.endpoint.untaken(seat.node).filter(|header| header.kind != Kind::Notice);
+            let notices = self
+                .notices
+                .waits_on(seat.node, context)
+                .map(|(waiting, stamp, _)| (stamp, waiting.rendezvous));
+            let messages = self.endpoint.untaken_on(seat.node, context);
             let mut calls =
                 messages.map(|header| (&header.stamp, Some(header.kind != Kind::Eager))).chain(notices);
             let cause =
@@ -70,11 +109,7 @@ impl Core {
     }
 
     /// A rank that closes a link has often failed because of another, and has said so first.
-    fn explain_closed(&mut self, index: usize, running: bool, error: Error) -> Error {
-        self.dig(DIG);
-        if let Some(mismatch) = self.disagreement(index, running) {
-            return mismatch;
-        }
+    fn explain_closed(&mut self, index: usize, error: Error) -> Error {
         let group = &comm(&mut self.comms, index).group;
         let ended: Vec<_> =
             other_cpus(group.roster(), self.local).filter(|&node| self.endpoint.has_ended(node)).collect();
@@ -102,11 +137,23 @@ impl Core {
         if !matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Mismatch) {
             return error;
         }
-        match self.write_record() {
+        match self.record_failure() {
             Ok(path) => {
                 error.and(format_args!("This rank's record, for `accl diagnose`, is {}", path.display()))
             }
             Err(unwritten) => error.and(format_args!("There is no record: {unwritten}")),
         }
+    }
+
+    fn record_failure(&mut self) -> Result<PathBuf> {
+        if let Some((written, path)) = &self.last_record
+            && self.comms.len() - self.vacant.len() > MANY_COMMUNICATORS
+            && written.elapsed() < RECORD_PERIOD
+        {
+            return Ok(path.clone());
+        }
+        let path = self.write_record()?;
+        self.last_record = Some((Instant::now(), path.clone()));
+        Ok(path)
     }
 }

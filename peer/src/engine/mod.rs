@@ -4,6 +4,7 @@
 //! a progress thread stands in when nobody waits.
 
 mod closing;
+mod communicators;
 mod failure;
 mod notices;
 mod order;
@@ -16,7 +17,6 @@ mod staging;
 mod stall;
 mod wait;
 
-use std::collections::HashMap;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -36,6 +36,8 @@ use crate::greeting::Agreement;
 use crate::record::{Recorder, SignalThread, Summary};
 use crate::{Error, ErrorKind, Result};
 pub(crate) use closing::HASTY;
+use communicators::Children;
+pub(crate) use communicators::Constructor;
 use notices::{Failed, Notices};
 use order::Order;
 use progress::{Background, Standby};
@@ -75,8 +77,8 @@ pub(crate) struct Core {
     /// What the program has written to its streams.
     pub sources: Streams,
     comms: Vec<Option<Comm>>,
-    /// How many communicators have had each list of members.
-    generations: HashMap<Vec<Node>, u64>,
+    /// The places in `comms` that are free.
+    vacant: Vec<usize>,
     /// Machines between calls, which keep their memory. They are boxed to move cheaply.
     #[allow(clippy::vec_box)]
     machines: Vec<Box<Machine>>,
@@ -89,6 +91,8 @@ pub(crate) struct Core {
     recorder: Recorder,
     /// The latest failure, and how many calls had been issued by then.
     last_failure: Option<(usize, Failed)>,
+    /// When a failure last had the record written, and where.
+    last_record: Option<(Instant, PathBuf)>,
     /// How many calls have failed, here or on ranks that said so, each of which may doom a receive that is not being tried.
     failures: usize,
     pub closed: bool,
@@ -111,6 +115,7 @@ struct Comm {
     told: [Option<Instant>; 2],
     /// Whether no other communicator has had its context, as one may whose generation was stated.
     is_unique: bool,
+    children: Children,
 }
 
 impl Shared {
@@ -130,9 +135,10 @@ impl Shared {
             endpoint,
             notices: Notices::default(),
             last_failure: None,
+            last_record: None,
             sources: Streams::default(),
             comms: Vec::new(),
-            generations: HashMap::new(),
+            vacant: Vec::new(),
             machines: Vec::new(),
             leaked: vec![0; nodes],
             local,
@@ -183,47 +189,6 @@ impl Shared {
 }
 
 impl Core {
-    /// Adds a communicator with one user, and returns its index.
-    pub fn add(&mut self, roster: Arc<Roster>, rank: usize, generation: Option<u64>) -> usize {
-        let counted =
-            self.generations.entry(roster.seats().iter().map(|seat| seat.node).collect()).or_default();
-        let order = Order::new(&roster);
-        let mut group = Group::new(roster, rank, generation.unwrap_or(*counted));
-        *counted += 1;
-        self.comms.iter_mut().flatten().for_each(|other| group.overlap(&mut other.group));
-        let index = self.comms.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.comms.push(None);
-            self.comms.len() - 1
-        });
-        self.comms[index] = Some(Comm {
-            group,
-            order,
-            poison: None,
-            refusal: None,
-            users: 1,
-            next_source: 0,
-            collectives: 0,
-            told: [None; 2],
-            is_unique: generation.is_none(),
-        });
-        index
-    }
-
-    /// Drops one user of a communicator.
-    #[inline]
-    pub fn release(&mut self, index: usize) {
-        let comm = comm(&mut self.comms, index);
-        comm.users -= 1;
-        if comm.users == 0 {
-            self.remove(index);
-        }
-    }
-
-    #[cold]
-    fn remove(&mut self, index: usize) {
-        self.comms[index].take().iter().for_each(|comm| self.recorder.note_dropped(comm.summary()));
-    }
-
     pub fn write_record(&self) -> Result<PathBuf> {
         self.recorder.write(&self.endpoint.journal, self.comms.iter().flatten().map(Comm::summary))
     }

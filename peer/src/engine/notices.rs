@@ -3,13 +3,14 @@
 //! A rank sees only its own links, so the peer that it awaits may be as helpless as itself. Notices
 //! let each name the first cause.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use accl_protocol::Node;
 use accl_protocol::endpoint::{self, MAX_NOTICE_BYTES};
-use accl_protocol::group::communicator;
+use accl_protocol::group::{Group, communicator};
 use accl_protocol::header::Stamp;
+use accl_protocol::pairing::WaitingSend;
 use accl_protocol::roster::Roster;
 use accl_protocol::settings::RankKind;
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,11 @@ const MAX_AWAITED: usize = 64;
 #[serde(rename_all = "snake_case")]
 pub(super) enum Notice {
     Waiting(Waiting),
+    /// A rendezvous send waits for this rank's offer. See [`WaitingSend`].
+    Sending {
+        number: u32,
+        seqn: u32,
+    },
     Failed(Failed),
 }
 
@@ -68,12 +74,38 @@ pub(super) struct Notices {
     waiting: BTreeMap<(Node, u64), (Waiting, Stamp, Instant)>,
     /// By communicator and sender.
     failed: BTreeMap<(u64, Node), Failed>,
+    /// The latest by communicator and sender.
+    sending: BTreeMap<(u64, Node), WaitingSend>,
+    /// The senders of failures, on whichever communicator.
+    failed_nodes: BTreeSet<Node>,
 }
 
 impl Notices {
     /// The waits that `node` has reported, each with its stamp and when it was read.
     pub fn waits(&self, node: Node) -> impl Iterator<Item = &(Waiting, Stamp, Instant)> {
         self.waiting.range((node, 0)..=(node, u64::MAX)).map(|(_, wait)| wait)
+    }
+
+    /// Those of them that are on the communicator with `context`.
+    pub fn waits_on(&self, node: Node, context: u64) -> impl Iterator<Item = &(Waiting, Stamp, Instant)> {
+        self.waiting.range((node, context)..=(node, context | 3)).map(|(_, wait)| wait)
+    }
+
+    /// The last rendezvous send to this rank that `node` has reported on a communicator.
+    pub fn sending(&self, context: u64, node: Node) -> Option<&WaitingSend> {
+        self.sending.get(&(context, node))
+    }
+
+    /// Drops what is about a communicator that has been freed, to leave the room to others.
+    pub fn forget(&mut self, group: &Group) {
+        let context = group.context();
+        for seat in group.roster().seats() {
+            self.failed.remove(&(context, seat.node));
+            self.sending.remove(&(context, seat.node));
+            for channel in 0..=3 {
+                self.waiting.remove(&(seat.node, context | channel));
+            }
+        }
     }
 
     /// The failure that keeps `node` from any more calls on a communicator.
@@ -95,7 +127,7 @@ impl Notices {
 
     /// Whether `node` has reported any failure.
     pub fn has_failed(&self, node: Node) -> bool {
-        self.failed.keys().any(|key| key.1 == node)
+        self.failed_nodes.contains(&node)
     }
 }
 
@@ -130,8 +162,13 @@ impl Core {
         if let Notice::Waiting(waiting) = &mut notice {
             waiting.ranks.truncate(MAX_AWAITED);
         }
-        let text = serde_json::to_vec(&notice).expect("a notice holds only text and numbers");
-        for node in other_cpus(roster, self.local) {
+        self.tell_each(other_cpus(roster, self.local), stamp, &notice);
+    }
+
+    /// Sends `notice` to `nodes`, likewise.
+    pub(super) fn tell_each(&mut self, nodes: impl IntoIterator<Item = Node>, stamp: Stamp, notice: &Notice) {
+        let text = serde_json::to_vec(notice).expect("a notice holds only text and numbers");
+        for node in nodes {
             self.endpoint.notify(endpoint::Notice { node, stamp, text: text.clone() });
         }
         self.endpoint.deliver(&mut *self.transport);
@@ -155,9 +192,16 @@ impl Core {
 
     #[cold]
     fn file(&mut self, endpoint::Notice { node, stamp, text }: endpoint::Notice) {
-        let Notices { waiting, failed } = &mut self.notices;
+        let Notices { waiting, failed, sending, failed_nodes } = &mut self.notices;
         let context = stamp.context.get();
         let (context, failure) = match serde_json::from_slice(&text) {
+            Ok(Notice::Sending { number, seqn }) => {
+                if sending.len() == MAX_KEPT {
+                    sending.clear();
+                }
+                sending.insert((context, node), WaitingSend { stamp, number, seqn });
+                return;
+            }
             Ok(Notice::Waiting(wait)) => {
                 if waiting.len() == MAX_KEPT {
                     waiting.clear();
@@ -175,7 +219,10 @@ impl Core {
                 (CLOSING, Failed::new(&error, None))
             }
         };
-        if failed.len() == MAX_KEPT {
+        failed_nodes.insert(node);
+        if self.endpoint.is_freed(context) {
+            return;
+        } else if failed.len() == MAX_KEPT {
             failed.pop_last();
         }
         failed.entry((context, node)).or_insert(failure);

@@ -23,6 +23,9 @@ const LISTED: usize = 8;
 /// How many other ranks' waits, and how many causes on the links, it quotes.
 const CHAINED: usize = 3;
 
+/// Among how many of a rank's waits on other communicators it looks for a fresh one.
+const SEARCHED: usize = 256;
+
 /// Names the rank, its communicator if that is not in world order, and the call.
 #[cold]
 pub(crate) fn call(group: &Group, call: &Call) -> String {
@@ -56,7 +59,8 @@ pub(super) fn stall(core: &mut Core, run: &Run) -> String {
             let _ = write!(text, ". Rank {rank} has sent what this step cannot use: {held}");
         }
     }
-    for sentence in others(core, &roster, awaited.clone()) {
+    let context = core.group(run.comm).context();
+    for sentence in others(core, &roster, context, awaited.clone()) {
         let _ = write!(text, ". {sentence}");
     }
     if roster.has_fpga() && run.machine.is_some() {
@@ -76,7 +80,7 @@ pub(super) fn ranks(nodes: &[Node]) -> String {
 }
 
 /// Follows the waits of other ranks from those that are `awaited`, to the ranks that wait for nobody.
-fn others(core: &Core, roster: &Roster, awaited: Vec<Node>) -> Vec<String> {
+fn others(core: &Core, roster: &Roster, context: u64, awaited: Vec<Node>) -> Vec<String> {
     let world = if is_in_world_order(roster) { "" } else { "world " };
     let (mut sentences, mut silent, mut reached) = (Vec::new(), Vec::new(), awaited);
     if reached.is_empty() {
@@ -89,7 +93,7 @@ fn others(core: &Core, roster: &Roster, awaited: Vec<Node>) -> Vec<String> {
     let mut next = 0;
     while let Some(&node) = reached.get(next) {
         next += 1;
-        let notices = core.notices.waits(node);
+        let notices = core.notices.waits_on(node, context).chain(core.notices.waits(node).take(SEARCHED));
         let fresh = notices.filter(|(_, _, heard)| heard.elapsed() < 2 * core.notice_period());
         match fresh.max_by_key(|(_, stamp, _)| stamp.op) {
             Some((Waiting { call, ranks: awaits, .. }, ..)) => {

@@ -110,7 +110,7 @@ impl Run {
     /// Why the run will never end, if the other ranks have shown that.
     fn doom(&self, core: &mut Core) -> Option<Error> {
         let collective = self.is_running_collective();
-        if let Some(error) = core.disagreement(self.comm, collective) {
+        if let Some(error) = self.mismatch(core) {
             return Some(error);
         } else if !core.notices.has_failures() {
             return None;
@@ -132,6 +132,7 @@ impl Run {
     fn tell_waiting(&self, core: &mut Core, now: Instant) {
         let (ranks, pause) = (self.stuck_on(core), core.first_notice());
         core.recorder.note_wait(self.number, &ranks);
+        self.announce_send(core);
         let (collective, comm) = (self.is_running_collective(), comm(&mut core.comms, self.comm));
         let last = &mut comm.told[usize::from(collective)];
         if last.is_none_or(|last| now - last >= pause) {

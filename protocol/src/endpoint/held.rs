@@ -1,7 +1,8 @@
 //! Messages that came before their call, and how a step picks among them (M1, M4, M5, X5).
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Write;
+use std::ops::RangeInclusive;
 
 use crate::failure::tag;
 use crate::group::Channel;
@@ -9,6 +10,9 @@ use crate::header::{Header, Kind, WORD};
 
 /// Spare buffers are kept for reuse up to this many bytes in all.
 const MAX_SPARE_BYTES: usize = 8 << 20;
+
+/// A description counts no more messages than this, since every call that is stuck asks for one.
+const MAX_COUNTED: usize = 1000;
 
 /// The messages that a step can use.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +30,7 @@ impl Want {
     #[inline]
     pub(super) fn takes(&self, header: &Header) -> bool {
         header.stream.is_none()
-            && flow(header) == (self.kind as u8, self.channel, self.serial)
+            && flow(header) == (self.channel, self.kind as u8, self.serial)
             && self.key.is_none_or(|wanted| key(header) == wanted)
     }
 
@@ -50,13 +54,18 @@ fn channel(header: &Header) -> u64 {
 
 /// The messages that are taken in the order that they came: those of a kind and channel, or on the
 /// matched channel those of one send.
-type Flow = (u8, u64, u32);
+type Flow = (u64, u8, u32);
+
+/// The flows of all channels of the communicator with `context`.
+fn flows_on(context: u64) -> RangeInclusive<Flow> {
+    (context, 0, 0)..=(context | 3, u8::MAX, u32::MAX)
+}
 
 #[inline]
 fn flow(header: &Header) -> Flow {
     (
-        header.kind as u8,
         channel(header),
+        header.kind as u8,
         if Channel::Matched.carries(header) { header.stamp.serial.get() } else { 0 },
     )
 }
@@ -85,7 +94,7 @@ pub(super) struct Piece {
 pub(super) struct Held {
     queues: Vec<VecDeque<Piece>>,
     /// Where each flow's queue is.
-    flows: HashMap<Flow, usize>,
+    flows: BTreeMap<Flow, usize>,
     /// The empty queues.
     free: Vec<usize>,
     /// Their [`cost`].
@@ -102,7 +111,7 @@ impl Held {
         if self.bytes == 0 {
             return None;
         }
-        let queue = *self.flows.get(&(want.kind as u8, want.channel, want.serial))?;
+        let queue = *self.flows.get(&(want.channel, want.kind as u8, want.serial))?;
         Some(Slot(queue, self.queues[queue].iter().position(|piece| want.takes(&piece.header))?))
     }
 
@@ -136,21 +145,33 @@ impl Held {
         }
     }
 
+    /// Removes every piece of the communicator with `context`.
+    pub fn discard(&mut self, pool: &mut Pool, context: u64) {
+        while let Some((_, &queue)) = self.flows.range(flows_on(context)).next() {
+            self.remove(pool, Slot(queue, 0));
+        }
+    }
+
     pub fn firsts(&self) -> impl Iterator<Item = &Header> {
-        self.queues.iter().filter_map(|queue| Some(&queue.front()?.header))
+        self.flows.values().map(|&queue| &self.queues[queue][0].header)
+    }
+
+    pub fn firsts_on(&self, context: u64) -> impl Iterator<Item = &Header> {
+        self.flows.range(flows_on(context)).map(|(_, &queue)| &self.queues[queue][0].header)
     }
 
     pub fn describe(&self) -> Option<String> {
-        let mut headers =
-            self.queues.iter().flatten().filter(|piece| piece.offset == 0).map(|piece| piece.header);
+        let pieces = self.flows.values().flat_map(|&queue| &self.queues[queue]);
+        let mut headers = pieces.filter(|piece| piece.offset == 0).map(|piece| piece.header);
         let mut text = String::new();
         for Header { kind, count, tag: number, src, seqn, .. } in headers.by_ref().take(3) {
             let separator = if text.is_empty() { "" } else { "; " };
             let _ =
                 write!(text, "{separator}{kind} with count {count}, {}, src {src}, seqn {seqn}", tag(number));
         }
-        match headers.count() {
+        match headers.take(MAX_COUNTED).count() {
             0 => (!text.is_empty()).then_some(text),
+            MAX_COUNTED => Some(format!("{text}; and at least {MAX_COUNTED} more")),
             more => Some(format!("{text}; and {more} more")),
         }
     }

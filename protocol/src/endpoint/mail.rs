@@ -122,6 +122,13 @@ impl Mail {
         self.waiting.entries.get(number).map(|(_, envelope)| *envelope)
     }
 
+    /// Drops the waiting envelopes that fit `pattern`.
+    pub fn discard(&mut self, pattern: &Pattern) {
+        while let Some(number) = self.waiting.first(pattern) {
+            self.waiting.remove(number);
+        }
+    }
+
     /// The envelope that a receive has got.
     #[inline]
     pub fn envelope(&self, posting: Posting) -> Option<Envelope> {

@@ -3,6 +3,7 @@
 //! A step pulls the messages that it wants straight off a link. Whatever stands before them is
 //! *held* until its own call comes.
 
+mod freed;
 mod held;
 mod mail;
 mod notices;
@@ -12,6 +13,7 @@ mod streams;
 
 use std::ops::Range;
 
+use freed::Freed;
 pub(crate) use held::Want;
 use held::{Held, Pool};
 use mail::Mail;
@@ -23,8 +25,8 @@ pub use streams::{StreamChunk, Streams};
 
 use crate::Node;
 use crate::failure::Cause;
-use crate::group::Channel;
-use crate::header::Header;
+use crate::group::{Channel, communicator};
+use crate::header::{Header, Kind};
 use crate::journal::Journal;
 use crate::links::{Hint, LinkError, Links, Taken};
 use crate::settings::RankKind;
@@ -48,6 +50,7 @@ pub struct Endpoint {
     pool: Pool,
     streams: Streams,
     mail: Mail,
+    freed: Freed,
     notices: Notices,
     next_address: u64,
     last_unique: u64,
@@ -93,6 +96,7 @@ impl Endpoint {
             local,
             notices: Notices::default(),
             mail: Mail::new(peers.len()),
+            freed: Freed::default(),
             peers,
             pool: Pool::default(),
             streams: Streams::default(),
@@ -132,6 +136,15 @@ impl Endpoint {
     pub fn untaken(&self, node: Node) -> impl Iterator<Item = &Header> {
         let peer = &self.peers[node];
         peer.held.firsts().chain(peer.current.iter().map(|(header, _)| header))
+    }
+
+    /// Those of them that belong to the communicator with `context`, notices apart.
+    pub fn untaken_on(&self, node: Node, context: u64) -> impl Iterator<Item = &Header> {
+        let peer = &self.peers[node];
+        let current = peer.current.iter().map(|(header, _)| header).filter(move |header| {
+            header.kind != Kind::Notice && communicator(header.stamp.context.get()) == context
+        });
+        peer.held.firsts_on(context).chain(current)
     }
 
     /// Whether nothing more can be received from `node`.
@@ -235,6 +248,7 @@ impl Endpoint {
         let span = (len as u64).next_multiple_of(4096);
         if self.next_address + span > ADDRESSES.end {
             self.next_address = ADDRESSES.start;
+            self.close_abandoned_windows();
         }
         let start = self.next_address;
         self.next_address += span;

@@ -81,6 +81,7 @@ impl Endpoint {
         match &peer.current {
             _ if from == self.local || peer.failed[0].is_some() => false,
             None => true,
+            Some((header, _)) if self.is_orphan(header) => true,
             Some(_) if self.held_bytes() >= MAX_HELD_BYTES / 2 => false,
             Some((header, _)) if header.stream.is_some() || peer.kind == RankKind::Fpga => true,
             Some((header, _)) if header.kind == Kind::Notice || self.mail.seeks(from) => true,
@@ -160,7 +161,10 @@ impl Endpoint {
         offset: usize,
         bytes: &[u8],
     ) -> Result<(), Cause> {
-        if self.held_bytes() + cost(bytes) > MAX_HELD_BYTES {
+        if self.is_orphan(header) {
+            self.discard(header);
+            return Ok(());
+        } else if self.held_bytes() + cost(bytes) > MAX_HELD_BYTES {
             return Err(Cause::Full { limit: MAX_HELD_BYTES });
         }
         self.news = true;

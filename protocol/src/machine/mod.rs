@@ -21,6 +21,7 @@ use crate::header::{Stamp, TAG_ANY};
 use crate::layout::Layouts;
 use crate::links::{Hint, Links};
 use crate::schedule::{Action, After, Algorithm, Schedule, Step};
+use crate::settings::RankKind;
 use crate::stamp::{self, Collective};
 
 /// A scratch or staging buffer larger than this is freed at the end of its call.
@@ -167,7 +168,9 @@ impl Machine {
         if call.op.is_collective() {
             group.history.push(Collective { stamp: state.stamp, rendezvous });
         }
-        if firmware && !rendezvous {
+        if rendezvous {
+            group.count_rendezvous(call);
+        } else if firmware {
             group.largest_eager.include(call, group.roster.size());
         }
         if state.lanes.len() < group.roster.size() {
@@ -211,6 +214,9 @@ impl Machine {
         for (seat, lane) in group.roster.seats().iter().zip(&mut self.state.lanes) {
             lane.unflushed = false;
             endpoint.abandon(self.state.owner, seat.node);
+            if lane.window != 0 && seat.kind == RankKind::Cpu {
+                endpoint.abandon_window(seat.node, std::mem::take(&mut lane.window));
+            }
         }
         (self.state.turn, self.state.staging.1, self.state.fresh) = (None, None, false);
         self.release(group, endpoint);
