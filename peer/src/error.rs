@@ -109,6 +109,7 @@ impl Error {
     pub(crate) fn failed(failure: Failure) -> Self {
         let kind = match failure.cause {
             Cause::Link(LinkError::Malformed(_)) => ErrorKind::Protocol,
+            Cause::Link(LinkError::Limit(_)) => ErrorKind::System,
             Cause::Link(_) | Cause::Sequence { .. } | Cause::Unordered { .. } | Cause::Torn => {
                 ErrorKind::PeerLost
             }

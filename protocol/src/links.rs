@@ -95,6 +95,9 @@ pub enum LinkError {
     /// The operating system reported a failure.
     #[error("{0}")]
     System(String),
+    /// This rank has reached a limit of its process or its host. The other end is not at fault.
+    #[error("{0}")]
+    Limit(String),
 }
 
 impl From<HeaderError> for LinkError {

@@ -126,7 +126,7 @@ impl Shared {
         Agreement { sharing, job }: &Agreement,
     ) -> Result<Arc<Self>> {
         let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
-        let arena = transport.arena().map_or_else(Arena::new, Ok)?;
+        let arena = transport.arena().unwrap_or_else(Arena::private);
         let mut endpoint = Endpoint::new(local, cluster.ranks.iter().map(|rank| rank.kind));
         endpoint.limit_fpga_payload(cluster.medium().max_fpga_payload());
         let core = Core {

@@ -1,10 +1,9 @@
 //! What only a process of its own can show. Each test starts this binary again, to run just that test.
 
+use std::fs;
 use std::net::UdpSocket;
-use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
-use std::{env, fs};
 
 use accl_peer::ErrorKind::PeerLost;
 use accl_peer::Function::Sum;
@@ -13,10 +12,8 @@ use accl_peer::{Family, op};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::fpga::{message, with_fpgas};
+use crate::ordinary_user::{again, alone, brief};
 use crate::rig::*;
-
-/// Set in the second process, to what the first has to tell it.
-const BRIEF: &str = "ACCL_TEST_BRIEF";
 
 #[test]
 fn idle_and_waiting_ranks_use_no_cpu_and_wake() {
@@ -68,7 +65,7 @@ fn a_rank_leaves_no_thread_descriptor_or_mapping() {
                 .start(op::allreduce_in_place(world.shared_buffer::<f32>(9000).unwrap(), Sum))
                 .wait()
                 .unwrap();
-            assert!(held().2 > before.2);
+            assert!(world.cluster().transport != TransportKind::Shm || held().2 > before.2);
         });
         eventually(|| held() == before);
     });
@@ -76,11 +73,15 @@ fn a_rank_leaves_no_thread_descriptor_or_mapping() {
 
 #[test]
 fn a_killed_neighbour_is_a_prompt_error_and_leaves_nothing_behind() {
-    if let Ok(text) = env::var(BRIEF) {
+    if let Some(text) = brief() {
         let world = accl_peer::join(&Cluster::parse(&text).unwrap(), 1).unwrap();
         world.send(world.shared_buffer::<f32>(9000).unwrap(), 0, 0).unwrap();
         return sleep(PATIENCE);
     }
+    alone(kill_neighbours);
+}
+
+fn kill_neighbours() {
     for sending in [false, true] {
         let cluster = cluster(2, TransportKind::Shm, Family::Tuned);
         let mut neighbour = again(&cluster.to_toml());
@@ -101,23 +102,6 @@ fn a_killed_neighbour_is_a_prompt_error_and_leaves_nothing_behind() {
         let files = fs::read_dir("/dev/shm").into_iter().flatten();
         assert!(!files.flatten().any(|file| file.file_name().to_string_lossy().contains("accl-peer")));
     }
-}
-
-/// Runs `work` where no other test's threads are.
-fn alone(work: impl FnOnce()) {
-    if env::var_os(BRIEF).is_some() {
-        return work();
-    }
-    let output = again("").wait_with_output().unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && report.contains("1 passed"), "{report}");
-}
-
-/// Starts the current test in a second process.
-fn again(brief: &str) -> Child {
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", &test]).env(BRIEF, brief).stdout(Stdio::piped()).spawn().unwrap()
 }
 
 fn cpu_time_of(work: impl FnOnce()) -> Duration {

@@ -15,6 +15,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
+use crate::shm::Inheritance;
+
 /// How long `fork` waits for the child to let go of the descriptors. Only a debugger makes it take so long.
 const RELEASE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
@@ -55,6 +57,7 @@ pub(super) fn inert() -> io::Result<OwnedFd> {
 /// A fork that is under way.
 struct Fork {
     open: MutexGuard<'static, BTreeSet<RawFd>>,
+    buffers: Inheritance,
     /// The child closes it once it holds none of the descriptors.
     pipe: Option<(PipeReader, PipeWriter)>,
 }
@@ -77,29 +80,32 @@ fn install_handlers() {
 extern "C" fn prepare() {
     let fork = FORK.take().unwrap_or_else(|| {
         let open = registry();
+        let buffers = Inheritance::prepare();
         let pipe = if open.is_empty() { None } else { io::pipe().ok() };
-        ManuallyDrop::new(Fork { open, pipe })
+        ManuallyDrop::new(Fork { open, buffers, pipe })
     });
     FORK.set(Some(fork));
 }
 
 /// Waits for the child, so that a port which the parent closes next is free at once.
 extern "C" fn in_parent() {
-    let Some(Fork { open, pipe }) = FORK.take().map(ManuallyDrop::into_inner) else { return };
+    let Some(Fork { open, buffers, pipe }) = FORK.take().map(ManuallyDrop::into_inner) else { return };
     // If the fork has failed, the program is about to read why.
     let errno = io::Error::last_os_error().raw_os_error().unwrap_or(0);
     if let Some((reader, writer)) = pipe {
         drop(writer);
         while poll(&mut [PollFd::new(&reader, PollFlags::IN)], Some(&RELEASE)) == Err(Errno::INTR) {}
     }
+    drop(buffers);
     drop(open);
     // SAFETY: the pointer is to this thread's own `errno`.
     unsafe { *libc::__errno_location() = errno };
 }
 
 extern "C" fn in_child() {
-    let Some(Fork { mut open, pipe }) = FORK.take().map(ManuallyDrop::into_inner) else { return };
+    let Some(Fork { mut open, buffers, pipe }) = FORK.take().map(ManuallyDrop::into_inner) else { return };
     GENERATION.fetch_add(1, Ordering::Relaxed);
+    buffers.in_child();
     // It is leaked, since the allocator's own handler may not have run yet.
     let inherited = ManuallyDrop::new(std::mem::take(&mut *open));
     make_inert(&inherited);

@@ -2,23 +2,32 @@
 
 mod arena;
 mod copier;
+mod file;
+mod fork;
+mod inbound;
+mod limits;
 mod link;
 mod meet;
 mod memory;
 mod pool;
 mod ring;
+mod segment;
+#[cfg(test)]
+mod sleep_model;
 mod slot;
+mod socket;
 
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
 use accl_protocol::Node;
 
+use crate::process::Descriptor;
 use crate::{Listening, Network, StartError, Transport};
 pub use arena::{Arena, ArenaBytes, Registrar};
+pub(crate) use fork::Inheritance;
 use link::Shm;
-use memory::Mapping;
+use segment::Segment;
 
 /// Claims this rank's place among ranks that are all on this host.
 pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
@@ -35,11 +44,11 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
 
 /// Like [`listen`], with links to only those ranks that are on this host.
 pub(crate) fn listen_among_neighbours(network: &Network) -> Result<Box<dyn Listening>, StartError> {
-    Ok(Box::new(Listener { socket: meet::listen(network)?, network: network.clone() }))
+    Ok(Box::new(Listener { socket: Arc::new(socket::listen(network)?), network: network.clone() }))
 }
 
 struct Listener {
-    socket: Arc<UnixListener>,
+    socket: Arc<Descriptor<UnixListener>>,
     network: Network,
 }
 
@@ -49,10 +58,8 @@ impl Listening for Listener {
         let seats: Vec<Node> =
             (0..network.members.len()).filter(|&node| network.is_neighbour(node)).collect();
         let others: Vec<Node> = seats.iter().copied().filter(|&node| node != local).collect();
-        let (file, arena) =
-            (memory::create("accl-peer links", link::segment_len(seats.len()))?, Arena::new()?);
-        let segment = Mapping::new(file.as_fd(), true)?;
-        let neighbours = meet::meet(network, &self.socket, &others, [file.as_fd(), arena.file()])?;
-        Ok(Box::new(Shm::new((local, network.members.len()), &seats, (segment, arena), neighbours)?))
+        let segment = Segment::create(seats.len())?;
+        let neighbours = meet::meet(network, &self.socket, &others, &segment.file)?;
+        Ok(Box::new(Shm::new((local, network.members.len()), &seats, segment, neighbours)?))
     }
 }

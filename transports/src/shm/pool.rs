@@ -4,51 +4,98 @@
 //! in the cache. Each peer may hold only its share, so a slow one cannot starve the others.
 
 use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
 
-/// Bytes in a block, and so the longest run.
-pub const BLOCK: usize = 64 * 1024;
+use super::file::File;
+use super::memory::Exclusive;
 
-/// The most blocks that one peer holds.
-pub const SHARE: usize = 16;
+/// Bytes in a block, and so the longest run: under a tight limit, and otherwise.
+const BLOCK: [usize; 2] = [4096, 64 * 1024];
+
+/// The most blocks that one peer holds, likewise.
+const SHARE: [usize; 2] = [2, 16];
 
 const CACHE_LINE: usize = 64;
 
-/// Blocks in the pool of a rank with this many peers: their shares, and one to fill.
-pub const fn blocks(peers: usize) -> usize {
-    peers * SHARE + 1
+/// The size of a pool. Only its own rank knows it.
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    /// Ranks on this host.
+    seats: usize,
+    block: usize,
+    share: usize,
+}
+
+impl Geometry {
+    /// The largest that takes at most `room` bytes, or else the smallest.
+    pub fn within(seats: usize, room: usize) -> Self {
+        let mut geometry = Self { seats, block: BLOCK[1], share: SHARE[1] };
+        while geometry.bytes() > room && geometry.share > SHARE[0] {
+            geometry.share /= 2;
+        }
+        while geometry.bytes() > room && geometry.block > BLOCK[0] {
+            geometry.block /= 2;
+        }
+        geometry
+    }
+
+    pub fn bytes(self) -> usize {
+        self.blocks() * self.block
+    }
+
+    /// The shares of the other ranks, and one to fill.
+    fn blocks(self) -> usize {
+        (self.seats - 1) * self.share + 1
+    }
 }
 
 pub struct Pool {
+    geometry: Geometry,
+    memory: Exclusive,
+    file: Arc<File>,
+    /// Where `memory` starts in the file.
+    offset: usize,
+    /// How many blocks, from the first, have been given memory.
+    committed: usize,
     /// By block: how many peers hold it, and one more if it is being filled.
     holders: Vec<u32>,
     /// The last freed on top.
     free: Vec<usize>,
     /// The block being filled, and how much of it is.
-    open: (usize, usize),
+    open: usize,
+    filled: usize,
     /// By peer: the blocks that it holds, each with the count of slots at which it lets go.
     held: Vec<VecDeque<(usize, u64)>>,
 }
 
 impl Pool {
-    /// A pool for peers numbered below `seats`, of which one is this rank.
-    pub fn new(seats: usize) -> Self {
-        let blocks = blocks(seats - 1);
-        let mut holders = vec![0; blocks];
+    /// A pool in `memory`, which is at `offset` of `file`.
+    pub fn new(geometry: Geometry, file: Arc<File>, offset: usize, memory: Exclusive) -> io::Result<Self> {
+        file.commit(offset..offset + geometry.block)?;
+        let mut holders = vec![0; geometry.blocks()];
         holders[0] = 1;
-        let held = (0..seats).map(|_| VecDeque::with_capacity(SHARE)).collect();
-        Self { holders, free: (1..blocks).rev().collect(), open: (0, 0), held }
+        let free = (1..geometry.blocks()).rev().collect();
+        let held = (0..geometry.seats).map(|_| VecDeque::with_capacity(geometry.share)).collect();
+        Ok(Self { geometry, memory, file, offset, committed: 1, holders, free, open: 0, filled: 0, held })
+    }
+
+    /// The longest run.
+    #[inline]
+    pub fn block(&self) -> usize {
+        self.geometry.block
     }
 
     /// Whether `len` more bytes fit the block being filled.
     #[inline]
     pub fn fits(&self, len: usize) -> bool {
-        self.open.1 + len <= BLOCK
+        self.filled + len <= self.block()
     }
 
     /// Whether `peer` may hold one more block.
     #[inline]
     pub fn has_room(&self, peer: usize) -> bool {
-        self.held[peer].len() < SHARE
+        self.held[peer].len() < self.geometry.share
     }
 
     #[inline]
@@ -56,27 +103,42 @@ impl Pool {
         !self.held[peer].is_empty()
     }
 
-    /// Sets `len` bytes aside, and returns their offset. Some peer must have room.
+    /// Starts to fill a block that no peer holds. Some peer must have room.
     #[inline]
-    pub fn take(&mut self, len: usize) -> usize {
-        if !self.fits(len) {
-            self.drop_holder(self.open.0);
-            self.open = (self.free.pop().expect("the pool has a block more than all shares"), 0);
-            self.holders[self.open.0] = 1;
+    pub fn open_block(&mut self) -> io::Result<()> {
+        if self.holders[self.open] > 1 {
+            let next = *self.free.last().expect("the pool has a block more than all shares");
+            if next == self.committed {
+                let start = self.offset + next * self.block();
+                self.file.commit(start..start + self.block())?;
+                self.committed += 1;
+            }
+            self.free.pop();
+            self.holders[self.open] -= 1;
+            self.holders[next] = 1;
+            self.open = next;
         }
-        let offset = self.open.0 * BLOCK + self.open.1;
-        self.open.1 += len.next_multiple_of(CACHE_LINE);
-        offset
+        self.filled = 0;
+        Ok(())
+    }
+
+    /// Sets aside `len` bytes that [fit](Self::fits), and returns their offset in the file and themselves.
+    #[inline]
+    pub fn take(&mut self, len: usize) -> (usize, &mut [u8]) {
+        assert!(self.fits(len));
+        let start = self.open * self.block() + self.filled;
+        self.filled += len.next_multiple_of(CACHE_LINE);
+        (self.offset + start, self.memory.get_mut(start..start + len))
     }
 
     /// Keeps what [`take`](Self::take) last returned until `peer` has released `slots` slots.
     #[inline]
     pub fn hand_to(&mut self, peer: usize, slots: u64) {
         match self.held[peer].back_mut() {
-            Some((block, until)) if *block == self.open.0 => *until = slots,
+            Some((block, until)) if *block == self.open => *until = slots,
             _ => {
-                self.holders[self.open.0] += 1;
-                self.held[peer].push_back((self.open.0, slots));
+                self.holders[self.open] += 1;
+                self.held[peer].push_back((self.open, slots));
             }
         }
     }

@@ -55,9 +55,17 @@ pub struct Apart<T>(T);
 pub struct Ring<W, const SLOTS: usize> {
     /// How many slots the receiver is finished with.
     released: Apart<W>,
-    /// Set when the sender has taken back memory that it lent.
-    recalled: Apart<W>,
+    /// What seldom changes.
+    ends: Apart<Ends<W>>,
     slots: [Apart<[W; WORDS]>; SLOTS],
+}
+
+#[repr(C)]
+struct Ends<W> {
+    /// The sender has taken back what it lent in this many slots, from the first.
+    recalled: W,
+    /// How many slots had been published when the receiver closed.
+    arrived: W,
 }
 
 impl<W: Word, const SLOTS: usize> Ring<W, SLOTS> {
@@ -89,17 +97,27 @@ impl<W: Word, const SLOTS: usize> Ring<W, SLOTS> {
         self.released.0.load(Ordering::Acquire)
     }
 
-    /// Says that lent memory may change from now on.
-    pub fn recall(&self) {
-        self.recalled.0.store(1, Ordering::Relaxed);
+    /// Takes back what was lent in the first `count` slots.
+    pub fn recall(&self, count: u64) {
+        self.ends.0.recalled.store(count, Ordering::Relaxed);
         W::fence(Ordering::SeqCst);
     }
 
-    /// Whether what the receiver has read of lent memory may have changed under it.
+    /// Whether the receiver must discard what it has read of the loan in slot `number`.
     #[inline]
-    pub fn recalled(&self) -> bool {
+    pub fn is_recalled(&self, number: u64) -> bool {
         W::fence(Ordering::Acquire);
-        self.recalled.0.load(Ordering::Relaxed) != 0
+        number < self.ends.0.recalled.load(Ordering::Relaxed)
+    }
+
+    /// Says that the receiver is closing, and that `count` slots came in time for it.
+    pub fn close(&self, count: u64) {
+        self.ends.0.arrived.store(count, Ordering::Release);
+    }
+
+    /// What [`close`](Self::close) has said, or else 0.
+    pub fn arrived(&self) -> u64 {
+        self.ends.0.arrived.load(Ordering::Acquire)
     }
 }
 
@@ -147,7 +165,7 @@ mod tests {
 
     impl Sleeper {
         fn new() -> Self {
-            Self(Alarm(Apart(AtomicU64::new(0))), Mutex::new(0), Condvar::new())
+            Self(Alarm::for_loom(), Mutex::new(0), Condvar::new())
         }
 
         fn sleep_until(&self, ready: impl Fn() -> bool) {
@@ -171,10 +189,18 @@ mod tests {
         }
     }
 
-    fn ring<const SLOTS: usize>() -> Ring<AtomicU64, SLOTS> {
-        let word = || AtomicU64::new(0);
-        let slots = std::array::from_fn(|_| Apart(std::array::from_fn(|_| word())));
-        Ring { released: Apart(word()), recalled: Apart(word()), slots }
+    impl<const SLOTS: usize> Ring<AtomicU64, SLOTS> {
+        pub fn for_loom() -> Self {
+            let word = || AtomicU64::new(0);
+            let slots = std::array::from_fn(|_| Apart(std::array::from_fn(|_| word())));
+            Self { released: Apart(word()), ends: Apart(Ends { recalled: word(), arrived: word() }), slots }
+        }
+    }
+
+    impl Alarm<AtomicU64> {
+        pub fn for_loom() -> Self {
+            Self(Apart(AtomicU64::new(0)))
+        }
     }
 
     /// Loom fails on a deadlock, which is a lost wake-up, and on a race for the payload's cell.
@@ -183,7 +209,7 @@ mod tests {
         model.preemption_bound = Some(2);
         model.check(|| {
             let payloads: [_; SLOTS] = std::array::from_fn(|_| UnsafeCell::new(()));
-            let shared = Arc::new((ring::<SLOTS>(), payloads, Sleeper::new(), Sleeper::new()));
+            let shared = Arc::new((Ring::<_, SLOTS>::for_loom(), payloads, Sleeper::new(), Sleeper::new()));
             let theirs = shared.clone();
             let messages = 0..SLOTS as u64 + 1;
             let sent = messages.clone();
@@ -217,14 +243,14 @@ mod tests {
     #[test]
     fn a_reader_of_changed_memory_sees_the_recall() {
         loom::model(|| {
-            let shared = Arc::new((ring::<1>(), AtomicU64::new(0)));
+            let shared = Arc::new((Ring::<_, 1>::for_loom(), AtomicU64::new(0)));
             let theirs = shared.clone();
             let thread = loom::thread::spawn(move || {
-                theirs.0.recall();
+                theirs.0.recall(1);
                 theirs.1.store(1, Ordering::Relaxed);
             });
             let changed = shared.1.load(Ordering::Relaxed) == 1;
-            assert!(shared.0.recalled() || !changed);
+            assert!(shared.0.is_recalled(0) || !changed);
             thread.join().unwrap();
         });
     }
