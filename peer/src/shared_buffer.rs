@@ -17,6 +17,9 @@ use crate::Result;
 /// write to it, and read it only during this rank's calls, so a send from it ends only when the
 /// receiver has taken the data.
 ///
+/// A forked child may read, write and drop one that it inherits, with no effect on its parent's. Until it
+/// writes to a page, it may see what the parent writes there later.
+///
 /// ```
 /// # use accl_peer::cluster::{Cluster, TransportKind};
 /// # let world = accl_peer::join(&Cluster::local(1, TransportKind::Auto)?, 0)?;

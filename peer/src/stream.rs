@@ -67,6 +67,8 @@ impl Stream {
             return Err(self.context(Error::new(ErrorKind::Invalid, message)));
         }
         let mut message = engine.core.sources.buffer(bytes.len());
+        accl_protocol::heap::reserve(&mut message, bytes.len())
+            .map_err(|limit| self.context(Error::new(ErrorKind::System, limit)))?;
         message.extend_from_slice(bytes);
         engine.core.sources.push(self.id, self.session.0.local, message);
         engine.announce();

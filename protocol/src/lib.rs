@@ -16,6 +16,7 @@ pub mod failure;
 pub mod faults;
 pub mod group;
 pub mod header;
+pub mod heap;
 pub mod journal;
 pub mod layout;
 pub mod links;

@@ -1,6 +1,13 @@
 //! Python's buffers as the operands of calls, and the library's as Python's.
+//!
+//! # What is trusted
+//!
+//! Python cannot lend a buffer exclusively. The program must not use what a running call writes, nor write what
+//! it reads, from a thread or from a process that shares the memory. If it does, it gets wrong elements: no
+//! byte of a buffer is ever used as a length or an address.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::NonNull;
 
@@ -30,6 +37,8 @@ pub struct Memory {
     len: usize,
     dtype: DType,
     writable: bool,
+    /// Whether [`Operand::check_output`] has passed it. Until then it gives no bytes to write.
+    is_output: Cell<bool>,
     _hold: Hold,
 }
 
@@ -74,7 +83,7 @@ impl Operand {
         (one.start, one.len, one.dtype) == (other.start, other.len, other.dtype)
     }
 
-    /// Checks that a call can write this while it reads `inputs`. Nothing else may be an [`Output`].
+    /// Checks that a call can write this while it reads `inputs`, and so makes it an [`Output`].
     pub fn check_output(&self, inputs: &[&Self]) -> PyResult<()> {
         let Self::Memory(output) = self else { return Ok(()) };
         let ends = |memory: &Memory| (memory.start.addr().get(), memory.start.addr().get() + memory.len);
@@ -88,6 +97,7 @@ impl Operand {
         } else if inputs.iter().any(overlaps) {
             Err(invalid("the output overlaps an input; pass separate buffers, or make the call in place"))
         } else {
+            output.is_output.set(true);
             Ok(())
         }
     }
@@ -125,9 +135,9 @@ impl Output for Operand {
     #[inline]
     fn target(&mut self) -> Target<'_> {
         match *self {
-            Self::Memory(Memory { start, len, writable: true, .. }) => {
-                // SAFETY: as for `source`; the bytes are writable, and `check_output` has found
-                // that no input of the call shares them.
+            Self::Memory(Memory { start, len, ref is_output, .. }) if is_output.get() => {
+                // SAFETY: as for `source`; `check_output` has found that the bytes are writable,
+                // and that no input of the call shares them.
                 Target::Bytes(unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), len) })
             }
             Self::Stream { id, count, .. } => Target::Stream { id, count },
@@ -140,12 +150,14 @@ impl Output for Operand {
 #[pyclass(frozen, module = "accl_peer")]
 pub struct SharedBuffer {
     start: usize,
-    bytes: accl_peer::SharedBuffer<u8>,
+    len: usize,
+    /// Never borrowed again, since Python may be writing to it.
+    _bytes: accl_peer::SharedBuffer<u8>,
 }
 
 impl From<accl_peer::SharedBuffer<u8>> for SharedBuffer {
     fn from(mut bytes: accl_peer::SharedBuffer<u8>) -> Self {
-        Self { start: bytes.as_mut_ptr().expose_provenance(), bytes }
+        Self { len: bytes.len(), start: bytes.as_mut_ptr().expose_provenance(), _bytes: bytes }
     }
 }
 
@@ -153,7 +165,7 @@ impl From<accl_peer::SharedBuffer<u8>> for SharedBuffer {
 impl SharedBuffer {
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let start = std::ptr::with_exposed_provenance_mut(this.get().start);
-        let len = this.get().bytes.len() as isize;
+        let len = this.get().len as isize;
         // SAFETY: Python passes a valid `view`, which takes a reference to the owner of the bytes.
         match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) } {
             0 => Ok(()),
@@ -184,11 +196,15 @@ impl Memory {
         }
         // Objects and big-endian numbers are not just bytes, whatever type is claimed for them.
         let claimed = dtype.filter(|_| !format.iter().any(|code| b"O>!".contains(code)));
+        let Some(len) = usize::try_from(raw.len).ok().filter(|&len| len == 0 || !raw.buf.is_null()) else {
+            return Err(invalid("the object gave a buffer with no address, or a negative length"));
+        };
         Ok(Self {
             start: NonNull::new(raw.buf.cast()).unwrap_or(NonNull::dangling()),
-            len: raw.len as usize,
+            len,
             dtype: claimed.map_or_else(|| element_type(format, raw.itemsize), Ok)?,
             writable: raw.readonly == 0,
+            is_output: Cell::new(false),
             _hold: view.map_or(Hold::Export(export), |view| Hold::View(view.unbind())),
         })
     }

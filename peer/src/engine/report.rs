@@ -59,6 +59,9 @@ pub(super) fn stall(core: &mut Core, run: &Run) -> String {
             let _ = write!(text, ". Rank {rank} has sent what this step cannot use: {held}");
         }
     }
+    if core.endpoint.is_short_of_memory() {
+        text.push_str(". This rank has no memory to take in more of its peers' messages; see `ulimit -v`");
+    }
     let context = core.group(run.comm).context();
     for sentence in others(core, &roster, context, awaited.clone()) {
         let _ = write!(text, ". {sentence}");

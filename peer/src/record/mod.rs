@@ -4,6 +4,7 @@
 //! by [`Communicator::write_record`](crate::Communicator::write_record). Ranks in it are world ranks,
 //! but for those in a call's own words.
 
+mod capped;
 mod recorder;
 mod signal;
 

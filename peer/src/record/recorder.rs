@@ -12,6 +12,7 @@ use accl_protocol::roster::Roster;
 use accl_protocol::settings::RankKind;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::capped::Capped;
 use super::{CallEntry, FORMAT, Members, MessageEntry, Record, TIMELINE_VARIABLE, Wait};
 use crate::cluster::Cluster;
 use crate::{Error, ErrorKind, Result};
@@ -143,7 +144,7 @@ impl Recorder {
         let write = || -> io::Result<()> {
             fs::create_dir_all(&self.folder)?;
             let mut draft = tempfile::Builder::new().prefix(".accl-").tempfile_in(&self.folder)?;
-            let mut file = BufWriter::new(draft.as_file_mut());
+            let mut file = BufWriter::new(Capped::new(draft.as_file_mut()));
             serde_json::to_writer(&mut file, &self.record(journal, live))?;
             file.flush()?;
             drop(file);

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::thread::sleep;
 use std::time::Duration;
 
-use accl_peer::ErrorKind::System;
+use accl_peer::ErrorKind::{System, TimedOut};
 use accl_peer::Function::Sum;
 use accl_peer::cluster::TransportKind::{Auto, Shm, Tcp};
 use accl_peer::cluster::{Cluster, TransportKind};
@@ -118,6 +118,67 @@ fn a_rank_whose_address_space_is_full_still_receives() {
         limit_growth(64 * MIB);
         same(&buffer, &expected);
         world.close().unwrap();
+    });
+}
+
+#[test]
+fn a_call_with_no_room_for_partial_results_names_the_limit() {
+    processes(&[(2, Shm), (2, Tcp)], |cluster, rank| {
+        let mut cluster = cluster.clone();
+        cluster.schedule = Family::Firmware;
+        let world = accl_peer::join(&cluster, rank).unwrap();
+        let mut elements = vec![0u8; 256 * MIB];
+        world.barrier().unwrap();
+        limit_growth(32 * MIB);
+        fails(promptly(|| world.alltoall_in_place(&mut elements)), System, &["ulimit -v"]);
+    });
+}
+
+#[test]
+fn a_rank_that_is_short_of_memory_holds_its_sender_back() {
+    const MESSAGES: usize = 160;
+    processes(&[(3, Shm)], |cluster, rank| {
+        let world = accl_peer::join(cluster, rank).unwrap();
+        let mut message = vec![0u8; 2 * MIB];
+        limit_growth(32 * MIB);
+        if rank == 2 {
+            sleep(Duration::from_secs(2));
+        }
+        for number in 0..MESSAGES as u8 {
+            if rank == 0 {
+                message[0] = number;
+            } else {
+                world.recv(&mut message, rank - 1, 0).unwrap();
+                assert_eq!(message[0], number);
+            }
+            if rank < 2 {
+                world.send(&message, rank + 1, 0).unwrap();
+            }
+        }
+        world.close().unwrap();
+    });
+}
+
+#[test]
+fn a_receive_behind_more_messages_than_fit_names_the_limit() {
+    processes(&[(2, Shm)], |cluster, rank| {
+        let world = accl_peer::join(cluster, rank).unwrap();
+        let message = vec![0u8; MIB];
+        if rank == 0 {
+            assert!((0..400).any(|_| world.send(&message, 1, 0).is_err()));
+        } else {
+            limit_growth(32 * MIB);
+            fails(promptly(|| world.recv(&mut [0u8], 0, 1)), System, &["ulimit -v"]);
+        }
+    });
+}
+
+#[test]
+fn a_record_that_exceeds_the_file_size_limit_is_an_error_and_no_signal() {
+    alone(|| {
+        let [first, _second] = impatient_pair(Tcp);
+        limit(Resource::Fsize, 10);
+        fails(first.barrier(), TimedOut, &["There is no record", "ulimit -f"]);
     });
 }
 

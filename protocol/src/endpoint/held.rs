@@ -7,9 +7,11 @@ use std::ops::RangeInclusive;
 use crate::failure::tag;
 use crate::group::Channel;
 use crate::header::{Header, Kind, WORD};
+use crate::heap;
+use crate::links::LinkError;
 
 /// Spare buffers are kept for reuse up to this many bytes in all.
-const MAX_SPARE_BYTES: usize = 8 << 20;
+pub(super) const MAX_SPARE_BYTES: usize = 8 << 20;
 
 /// A description counts no more messages than this, since every call that is stuck asks for one.
 const MAX_COUNTED: usize = 1000;
@@ -119,18 +121,26 @@ impl Held {
         &self.queues[queue][index]
     }
 
-    pub fn push(&mut self, pool: &mut Pool, header: &Header, offset: usize, payload: &[u8]) {
+    pub fn push(
+        &mut self,
+        pool: &mut Pool,
+        header: &Header,
+        offset: usize,
+        payload: &[u8],
+    ) -> Result<(), LinkError> {
+        let mut bytes = pool.take();
+        heap::reserve(&mut bytes, payload.len())?;
+        bytes.extend_from_slice(payload);
         let queue = *self.flows.entry(flow(header)).or_insert_with(|| {
             self.free.pop().unwrap_or_else(|| {
                 self.queues.push(VecDeque::with_capacity(1));
                 self.queues.len() - 1
             })
         });
-        let mut bytes = pool.take();
-        bytes.extend_from_slice(payload);
         self.bytes += cost(payload);
         pool.held += cost(payload);
         self.queues[queue].push_back(Piece { header: *header, offset, bytes });
+        Ok(())
     }
 
     pub fn remove(&mut self, pool: &mut Pool, Slot(queue, index): Slot) {
@@ -189,6 +199,8 @@ pub(super) struct Pool {
     spare_bytes: usize,
     /// The cost of the pieces held from all links.
     pub held: usize,
+    /// How much was held when memory last ran short, if it is short.
+    pub ceiling: Option<usize>,
 }
 
 impl Pool {

@@ -1,16 +1,21 @@
 //! Taking messages off the links: for the step that wants them, or to be held.
 
-use super::held::{Pool, Slot, Want, cost};
+use super::held::{MAX_SPARE_BYTES, Pool, Slot, Want, cost};
 use super::{Endpoint, MAX_HELD_BYTES, MAX_NOTICE_BYTES, Notice, Peer, is_envelope};
 use crate::Node;
 use crate::failure::Cause;
 use crate::group::Channel;
 use crate::header::{Header, Kind};
+use crate::heap;
 use crate::links::{LinkError, Links};
 use crate::settings::RankKind;
 
 /// The most bytes of `tuned` collectives that are held from one link to relieve their sender.
 const MAX_RELIEF_BYTES: usize = 2 << 20;
+
+/// Each time that this much more is held, the rank checks that it has memory for as much again. Up to the
+/// first time, spare buffers serve.
+const HEAP_STEP: usize = MAX_SPARE_BYTES;
 
 impl Endpoint {
     /// Finds the next payload bytes, or the empty message, that `want` takes from `from`.
@@ -64,9 +69,14 @@ impl Endpoint {
                 let loaded = self.load(links, from);
                 self.news |= between_messages && loaded == Ok(true);
                 match loaded {
-                    Ok(true) if wanted(self, from) && self.hold_current(links, from) == Ok(true) => {
-                        moved = true
-                    }
+                    Ok(true) if wanted(self, from) => match self.hold_current(links, from) {
+                        Ok(true) => moved = true,
+                        Err(limit @ Cause::Link(LinkError::Limit(_))) => {
+                            self.peers[from].fail(limit);
+                            moved = true;
+                        }
+                        _ => break,
+                    },
                     Err(_) if !known => moved = true,
                     _ => break,
                 }
@@ -85,6 +95,7 @@ impl Endpoint {
             Some(_) if self.held_bytes() >= MAX_HELD_BYTES / 2 => false,
             Some((header, _)) if header.stream.is_some() || peer.kind == RankKind::Fpga => true,
             Some((header, _)) if header.kind == Kind::Notice || self.mail.seeks(from) => true,
+            Some(_) if self.is_short_of_memory() => false,
             Some((header, _)) if Channel::Collective.carries(header) => {
                 relieve && peer.held.bytes < MAX_RELIEF_BYTES
             }
@@ -143,6 +154,8 @@ impl Endpoint {
             self.hold(from, &header, 0, &[])?;
         } else {
             let bytes = links.payload(from).map_err(|error| self.peers[from].fail(error.into()))?;
+            // A link may lend far more at once than should be held.
+            let bytes = &bytes[..bytes.len().min(HEAP_STEP / 2)];
             len = bytes.len();
             if len == 0 {
                 return Ok(false);
@@ -167,15 +180,18 @@ impl Endpoint {
         } else if self.held_bytes() + cost(bytes) > MAX_HELD_BYTES {
             return Err(Cause::Full { limit: MAX_HELD_BYTES });
         }
+        if self.held_bytes() % HEAP_STEP + cost(bytes) >= HEAP_STEP {
+            self.check_heap(cost(bytes))?;
+        }
         self.news = true;
         let peer = &mut self.peers[from];
         if header.stream.is_none() && header.kind != Kind::Notice {
-            peer.held.push(&mut self.pool, header, offset, bytes);
-            return Ok(());
+            return Ok(peer.held.push(&mut self.pool, header, offset, bytes)?);
         }
         if offset == 0 {
             peer.partial = self.streams.buffer(header.payload_len());
         }
+        heap::reserve(&mut peer.partial, offset + bytes.len())?;
         peer.partial.extend_from_slice(bytes);
         self.pool.held += bytes.len();
         if offset + bytes.len() == header.payload_len() {
@@ -189,6 +205,21 @@ impl Endpoint {
             }
         }
         Ok(())
+    }
+
+    /// Whether no more is held to relieve senders, since the program needs the memory that is left.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.pool.ceiling.is_some_and(|ceiling| self.held_bytes() >= ceiling)
+    }
+
+    /// Fails if `len` more bytes cannot be held. Relief stops sooner, at half of the memory that was free.
+    #[cold]
+    fn check_heap(&mut self, len: usize) -> Result<(), LinkError> {
+        let held = self.held_bytes();
+        let is_short = heap::check_room(held + len + 2 * HEAP_STEP).is_err();
+        self.pool.ceiling = is_short.then_some(held + len);
+        // What is left must do for reporting the failure.
+        if is_short { heap::check_room(len + HEAP_STEP / 4) } else { Ok(()) }
     }
 
     fn held_bytes(&self) -> usize {

@@ -274,7 +274,10 @@ impl Machine {
                 self.cursors.resize(self.scripts.round().steps.len(), Cursor::default());
                 let scratch = self.scripts.round().scratch * call.types.wire.width();
                 if self.scratch.len() < scratch {
-                    self.scratch.resize(scratch, 0);
+                    let failure = |cause| {
+                        Failure::new(ports.group.rank, "making room for partial results".into(), cause)
+                    };
+                    crate::heap::resize(&mut self.scratch, scratch).map_err(|limit| failure(limit.into()))?;
                 }
             } else {
                 self.cursors.clear();

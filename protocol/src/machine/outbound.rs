@@ -30,7 +30,7 @@ impl<L: Links + ?Sized> Worker<'_, '_, L> {
         if dtype != wire {
             (staging, hint) = (std::mem::take(&mut self.state.staging.0), Hint::default());
             if self.state.staging.1.replace(to) != Some(to) {
-                staging.resize(len * wire.width(), 0);
+                crate::heap::resize(&mut staging, len * wire.width())?;
                 self.memory.arithmetic.convert(&mut staging, wire, payload, dtype);
             }
             payload = &staging;
