@@ -43,18 +43,17 @@ impl Communicator {
     ) -> Result<Status> {
         let (mut send, mut recv) = (op::send(input, to, send_tag), op::recv(output, from, recv_tag));
         let (mut sending, mut receiving) = (self.resolve(&mut send)?, self.resolve(&mut recv)?);
+        let (mut inputs, mut outputs) = (send.buffers(), recv.buffers());
         let mut engine = self.shared().engine.lock();
         // Neither may be issued unless both can be.
         [&sending, &receiving]
             .into_iter()
             .try_for_each(|task| engine.core.admit(self.index(), &task.call))?;
         // The peer's time runs until the send leaves, so the recv is set up after it.
-        let (mut sending, mut inputs) =
-            (Run::issue(&mut engine.core, self.index(), &mut sending, false), send.buffers());
+        let mut sending = Run::issue(&mut engine.core, self.index(), &mut sending, false);
         let mut sending = Blocking::new(&mut sending, &mut inputs);
         let sent = sending.attempt(&mut engine) == Progress::Done;
-        let (mut receiving, mut outputs) =
-            (Run::issue(&mut engine.core, self.index(), &mut receiving, false), recv.buffers());
+        let mut receiving = Run::issue(&mut engine.core, self.index(), &mut receiving, false);
         receiving.persistence = if sent { self.shared().persistence(&engine) } else { 0 };
         let mut both = [sending, Blocking::new(&mut receiving, &mut outputs)];
         self.shared().wait(&mut engine, Patience::Unlimited, &mut both);
@@ -118,10 +117,16 @@ impl Waiter for Blocking<'_, '_> {
         if self.outcome.is_some() {
             return Duration::MAX;
         }
-        self.run.check_deadline(core, now).unwrap_or_else(|error| {
+        self.run.check_stall(core, now).unwrap_or_else(|error| {
             self.outcome = Some(Err(error));
             Duration::ZERO
         })
+    }
+
+    fn time_out(&mut self, core: &mut Core) {
+        if self.outcome.is_none() && self.run.has_turn(core) {
+            self.outcome = Some(Err(self.run.time_out(core)));
+        }
     }
 
     fn interrupt(&mut self, core: &mut Core) {
@@ -145,6 +150,10 @@ impl Waiter for [Blocking<'_, '_>; 2] {
 
     fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Duration {
         self[0].check_deadline(core, now).min(self[1].check_deadline(core, now))
+    }
+
+    fn time_out(&mut self, core: &mut Core) {
+        self.iter_mut().for_each(|one| one.time_out(core));
     }
 
     fn interrupt(&mut self, core: &mut Core) {

@@ -36,12 +36,15 @@ struct Inner {
     cause: Option<Cause>,
     /// The message of another rank, if that failed first.
     first_cause: Option<String>,
+    /// Whether it ended a receive that had taken nothing, and poisoned nothing.
+    harmless: bool,
 }
 
 /// The kinds of [`Error`].
 ///
 /// Every kind that a call returns, except [`Invalid`](Self::Invalid), poisons its communicator:
-/// later calls on it fail at once with the same kind and the first cause.
+/// later calls on it fail at once with the same kind and the first cause. A receive request that is
+/// cancelled, or whose sender closes without sending, poisons nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -65,6 +68,8 @@ pub enum ErrorKind {
     Closed,
     /// The program ended the wait: see [`interruptible`](crate::interruptible).
     Interrupted,
+    /// The program took the receive back: see [`Request::cancel`](crate::Request::cancel).
+    Cancelled,
 }
 
 impl Error {
@@ -96,6 +101,7 @@ impl Error {
             refusal: None,
             cause: None,
             first_cause: None,
+            harmless: false,
         }))
     }
 
@@ -135,6 +141,26 @@ impl Error {
     /// The message of the rank that failed first, or else this one's.
     pub(crate) fn first_cause(&self) -> &str {
         self.0.first_cause.as_ref().unwrap_or(&self.0.message)
+    }
+
+    /// Marks it as the end of a receive that had taken nothing, and that poisoned nothing.
+    pub(crate) fn harmless(self) -> Self {
+        self.with(|inner| inner.harmless = true)
+    }
+
+    /// Undoes [`harmless`](Self::harmless).
+    pub(crate) fn fatal(self) -> Self {
+        self.with(|inner| inner.harmless = false)
+    }
+
+    pub(crate) fn is_harmless(&self) -> bool {
+        self.0.harmless
+    }
+
+    /// The end of a wait for any source that every other rank has left.
+    pub(crate) fn deserted() -> Self {
+        let message = "every other rank has closed the link, and this rank has sent itself nothing that fits";
+        Self::new(ErrorKind::PeerLost, message).with(|inner| inner.cause = Some(LinkError::Closed.into()))
     }
 
     /// Adds a sentence.

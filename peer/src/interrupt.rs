@@ -11,7 +11,8 @@ thread_local! {
 }
 
 /// Runs `body`, whose waits call `interrupted` for every 50 ms in which nothing moves, and end if it
-/// says so. It is called on this thread, with no lock held.
+/// says so. It is called on this thread, with no lock held. If it panics, the wait ends in the same way before
+/// the panic goes on.
 ///
 /// A blocking call then fails with [`Interrupted`](crate::ErrorKind::Interrupted), which poisons its
 /// communicator. A probe, a stream's read and `wait_for` end as at their deadline, and the waits
@@ -20,6 +21,12 @@ thread_local! {
 #[inline]
 pub fn interruptible<T>(interrupted: fn() -> bool, body: impl FnOnce() -> T) -> T {
     let _outer = Restore(HOOK.replace(Some(interrupted)));
+    body()
+}
+
+/// Runs `body`, whose waits nothing interrupts.
+pub(crate) fn suspended<T>(body: impl FnOnce() -> T) -> T {
+    let _outer = Restore(HOOK.replace(None));
     body()
 }
 

@@ -1,13 +1,14 @@
 //! Looking at a message without receiving it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use accl_protocol::Rank;
 use accl_protocol::call::{ANY_SOURCE, InvalidCall};
 use accl_protocol::group::Status;
 use accl_protocol::machine::Progress;
+use accl_protocol::{Node, Rank};
+use accl_transports::Deadline;
 
-use crate::engine::{Engine, Patience, Waiter};
+use crate::engine::{Core, Engine, Patience, Waiter};
 use crate::{Communicator, Error, ErrorKind, Result};
 
 impl Communicator {
@@ -18,7 +19,7 @@ impl Communicator {
     /// a collective. A probe that fails poisons nothing.
     pub fn probe(&self, source: Rank, tag: u32) -> Result<Status> {
         let limit = self.shared().engine.lock().core.timeout;
-        let found = self.probe_for(source, tag, limit)?;
+        let found = self.look_for(source, tag, limit, false)?;
         found.ok_or_else(|| {
             self.probing(source, Error::new(ErrorKind::TimedOut, format!("timed out after {limit:?}")))
         })
@@ -31,17 +32,33 @@ impl Communicator {
 
     /// As [`probe`](Self::probe), but waits at most about `limit`.
     pub fn probe_for(&self, source: Rank, tag: u32, limit: Duration) -> Result<Option<Status>> {
+        self.look_for(source, tag, limit, true)
+    }
+
+    fn look_for(&self, source: Rank, tag: u32, limit: Duration, polls: bool) -> Result<Option<Status>> {
         if source != ANY_SOURCE && source >= self.size() {
             let invalid = InvalidCall::NoSuchRank { rank: source, size: self.size() };
             return Err(self.probing(source, Error::new(ErrorKind::Invalid, invalid)));
         }
-        let (shared, mut probe) =
-            (self.shared(), Probe { comm: self.index(), source, tag, outcome: Ok(None) });
+        let shared = self.shared();
         let mut engine = shared.engine.lock();
         let from = engine.core.group(self.index()).pattern(source, tag).from;
+        let mut probe = Probe {
+            comm: self.index(),
+            source,
+            tag,
+            from: Some(from),
+            polls,
+            deserted: None,
+            outcome: Ok(None),
+        };
+        engine.core.note_caller();
         engine.core.endpoint.note_probe(from, true);
         shared.wait(&mut engine, Patience::Within(limit), &mut probe);
-        engine.core.endpoint.note_probe(from, false);
+        probe.interrupt(&mut engine.core);
+        if probe.deserted.is_some() && matches!(probe.outcome, Ok(None)) {
+            probe.outcome = Err(Error::deserted());
+        }
         probe.outcome.map_err(|error| self.probing(source, error))
     }
 
@@ -55,6 +72,12 @@ struct Probe {
     comm: usize,
     source: Rank,
     tag: u32,
+    /// The node of `source`, for as long as the endpoint reads ahead for this probe.
+    from: Option<Node>,
+    /// Whether its limit is the program's own, and so no failure.
+    polls: bool,
+    /// Runs once every other rank has closed.
+    deserted: Option<Deadline>,
     outcome: Result<Option<Status>>,
 }
 
@@ -66,5 +89,30 @@ impl Waiter for Probe {
             });
         }
         if let Ok(None) = self.outcome { Progress::Stuck } else { Progress::Done }
+    }
+
+    fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Duration {
+        let (Ok(None), Some(from)) = (&self.outcome, self.from) else { return Duration::MAX };
+        if core.endpoint.holds_back() {
+            if self.polls {
+                return core.make_way_slowly([from].into(), now);
+            } else if core.make_way([from].into()) {
+                return Duration::ZERO;
+            }
+        }
+        if self.polls || self.source != ANY_SOURCE || !core.is_deserted(self.comm) {
+            return Duration::MAX;
+        }
+        let deadline = self.deserted.get_or_insert(Deadline::starting(now, core.patience_when_deserted()));
+        deadline.nap_at(now).unwrap_or_else(|| {
+            self.outcome = Err(Error::deserted());
+            Duration::ZERO
+        })
+    }
+
+    fn interrupt(&mut self, core: &mut Core) {
+        if let Some(from) = self.from.take() {
+            core.endpoint.note_probe(from, false);
+        }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -13,8 +13,8 @@ use accl_protocol::machine::{Buffers, Progress};
 use parking_lot::Mutex;
 
 use crate::communicator::Session;
-use crate::engine::{Engine, Patience, Run, Shared, Task, Waiter, Work};
-use crate::{Error, Input, Operation, Output, Pending, Result};
+use crate::engine::{Awaited, Engine, Patience, Run, RunId, Shared, Task, Waiter, Work, settle};
+use crate::{Error, ErrorKind, Input, Operation, Output, Pending, Result, interrupt};
 
 /// How long a poll drives the links itself. Going through another thread costs about this much.
 const POLL: Duration = Duration::from_micros(50);
@@ -24,6 +24,8 @@ const POLL: Duration = Duration::from_micros(50);
 /// Wait for it with [`wait`](Self::wait), or `.await` it on tokio or any other executor. It makes
 /// progress whether or not it is polled. If it is dropped or leaked the call still runs to its end,
 /// since other ranks depend on it, and the buffers are dropped then.
+///
+/// The timeout runs only while a thread or a task waits for it.
 ///
 /// ```
 /// # use accl_peer::cluster::{Cluster, TransportKind};
@@ -67,12 +69,23 @@ pub struct Failed<I, O> {
 }
 
 struct Slot<I, O> {
-    /// Nanoseconds from the rank's start to the call's end, and 0 before that.
-    ended: AtomicU64,
+    marks: Marks,
     born: Instant,
     receives: bool,
     issued: Instant,
     state: Mutex<State<I, O>>,
+}
+
+/// What waits read of a request, with no lock.
+#[derive(Default)]
+struct Marks {
+    /// Nanoseconds from the rank's start to the call's end, and 0 before that.
+    ended: AtomicU64,
+    id: OnceLock<RunId>,
+    /// Its failure, if its sender closed without sending.
+    lost: OnceLock<Error>,
+    /// Whether it was cancelled after that.
+    cancelled: AtomicBool,
 }
 
 struct State<I, O> {
@@ -92,7 +105,7 @@ impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
     ) -> Self {
         let state = State { operation: Some(operation), outcome: None, waker: None, dropped: false };
         let slot = Arc::new(Slot {
-            ended: AtomicU64::new(0),
+            marks: Marks::default(),
             born: session.0.born,
             receives: task.as_ref().is_ok_and(|task| task.call.op == Op::Recv),
             issued: Instant::now(),
@@ -105,7 +118,10 @@ impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
             Ok(Run::issue(&mut engine.core, comm, &mut task, true))
         });
         match run {
-            Ok(run) => engine.submit(run, slot.clone()),
+            Ok(run) => {
+                slot.marks.id.get_or_init(|| run.id());
+                engine.submit(run, slot.clone());
+            }
             Err(error) => _ = slot.finish(Err(error)),
         }
         drop(engine);
@@ -114,20 +130,45 @@ impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
 }
 
 impl<I, O> Request<I, O> {
-    /// Blocks until the call is over.
+    /// Blocks until the call is over. It fails once it has not moved for the timeout.
     pub fn wait(self) -> Result<Finished<I, O>, Failed<I, O>> {
-        while !self.drive(Patience::Unlimited) {}
+        while !interrupt::suspended(|| self.drive(Patience::Unlimited)) {}
         self.take()
     }
 
     /// Blocks until the call is over or about `limit` has passed, and says whether it is over.
+    ///
+    /// The limit takes the place of the timeout, and fails nothing. With `Duration::MAX` the timeout holds.
     pub fn wait_for(&self, limit: Duration) -> bool {
-        self.drive(Patience::Within(limit))
+        self.drive(if limit == Duration::MAX { Patience::Unlimited } else { Patience::Within(limit) })
     }
 
     /// Makes what progress it can without blocking, and says whether the call is over.
     pub fn test(&self) -> bool {
         self.wait_for(Duration::ZERO)
+    }
+
+    /// Takes back a receive that no send has matched, and says whether it did.
+    ///
+    /// If so, the request is over with [`ErrorKind::Cancelled`], its output is untouched, and a later send
+    /// goes to another receive. Otherwise it goes on, as every other kind of call does. It never blocks.
+    pub fn cancel(&self) -> bool {
+        let Some(&id) = self.slot.marks.id.get().filter(|_| self.slot.receives) else { return false };
+        let mut engine = self.session.0.engine.lock();
+        if !self.slot.is_over() {
+            let cancelled = engine.cancel(id);
+            settle(&mut engine);
+            return cancelled;
+        }
+        match &mut self.slot.state.lock().outcome {
+            Some(Err(error)) if error.kind() == ErrorKind::Cancelled => true,
+            Some(Err(error)) if error.is_harmless() => {
+                *error = Error::new(ErrorKind::Cancelled, "it was cancelled").harmless();
+                self.slot.marks.cancelled.store(true, Ordering::Relaxed);
+                true
+            }
+            _ => false,
+        }
     }
 
     /// How long the call took, once it has succeeded.
@@ -137,7 +178,7 @@ impl<I, O> Request<I, O> {
 
     fn drive(&self, patience: Patience) -> bool {
         let shared = &self.session.0;
-        self.slot.is_over() || shared.wait(&mut shared.engine.lock(), patience, &mut Over(&self.slot.ended))
+        self.slot.is_over() || shared.wait(&mut shared.engine.lock(), patience, &mut Over(&self.slot.marks))
     }
 
     fn take(&self) -> Result<Finished<I, O>, Failed<I, O>> {
@@ -165,7 +206,11 @@ impl<I, O> Future for Request<I, O> {
                 state.waker = Some(context.waker().clone());
                 drop(state);
                 if !handed_over {
-                    self.session.0.hand_over(&mut self.session.0.engine.lock());
+                    let mut engine = self.session.0.engine.lock();
+                    if let Some(id) = self.slot.marks.open() {
+                        engine.await_in_task(id);
+                    }
+                    self.session.0.hand_over(&mut engine);
                 }
                 return Poll::Pending;
             }
@@ -188,7 +233,17 @@ impl<I, O> Drop for Request<I, O> {
 
 impl<I, O> Slot<I, O> {
     fn is_over(&self) -> bool {
-        self.ended.load(Ordering::Acquire) > 0
+        self.marks.ended().is_some()
+    }
+}
+
+impl Marks {
+    fn ended(&self) -> Option<u64> {
+        Some(self.ended.load(Ordering::Acquire)).filter(|&ended| ended > 0)
+    }
+
+    fn open(&self) -> Option<RunId> {
+        self.id.get().copied().filter(|_| self.ended().is_none())
     }
 }
 
@@ -201,8 +256,14 @@ impl<I: Input + Send, O: Output + Send> Work for Slot<I, O> {
 
     fn finish(&self, outcome: Result<Status>) -> bool {
         let (mut state, now) = (self.state.lock(), Instant::now());
+        if let Err(error) = &outcome
+            && error.is_harmless()
+            && error.kind() == ErrorKind::PeerLost
+        {
+            self.marks.lost.get_or_init(|| error.clone());
+        }
         state.outcome = Some(outcome.map(|status| (now - self.issued, status)));
-        self.ended.store(((now - self.born).as_nanos() as u64).max(1), Ordering::Release);
+        self.marks.ended.store(((now - self.born).as_nanos() as u64).max(1), Ordering::Release);
         !state.dropped
     }
 
@@ -210,32 +271,55 @@ impl<I: Input + Send, O: Output + Send> Work for Slot<I, O> {
         let waker = self.state.lock().waker.take();
         waker.into_iter().for_each(Waker::wake);
     }
+
+    fn has_waker(&self) -> bool {
+        let state = self.state.lock();
+        state.waker.is_some() && !state.dropped
+    }
+
+    fn is_over(&self) -> bool {
+        Slot::is_over(self)
+    }
 }
 
 impl<I, O> Pending for Request<I, O> {
     fn watched(&self) -> Option<Watched<'_>> {
-        Some(Watched { shared: &self.session.0, ended: &self.slot.ended })
+        Some(Watched { shared: &self.session.0, marks: &self.slot.marks })
     }
 }
 
 /// A request, whatever its buffers are.
 pub struct Watched<'a> {
     pub(crate) shared: &'a Shared,
-    ended: &'a AtomicU64,
+    marks: &'a Marks,
 }
 
 impl Watched<'_> {
     /// When it ended, if it has.
     pub(crate) fn ended(&self) -> Option<u64> {
-        Some(self.ended.load(Ordering::Acquire)).filter(|&ended| ended > 0)
+        self.marks.ended()
+    }
+
+    /// Its call, if that is not over.
+    pub(crate) fn open(&self) -> Option<RunId> {
+        self.marks.open()
+    }
+
+    /// Its failure, if its sender closed without sending.
+    pub(crate) fn lost(&self) -> Option<Error> {
+        self.marks.lost.get().filter(|_| !self.marks.cancelled.load(Ordering::Relaxed)).cloned()
     }
 }
 
-struct Over<'a>(&'a AtomicU64);
+struct Over<'a>(&'a Marks);
 
 impl Waiter for Over<'_> {
     fn attempt(&mut self, _: &mut Engine) -> Progress {
-        if self.0.load(Ordering::Acquire) > 0 { Progress::Done } else { Progress::Stuck }
+        if self.0.ended().is_some() { Progress::Done } else { Progress::Stuck }
+    }
+
+    fn requests(&self, _: &Engine) -> Awaited {
+        Awaited { open: self.0.open().into_iter().collect(), lost: None }
     }
 }
 

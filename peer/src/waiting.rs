@@ -1,10 +1,11 @@
 //! Waiting for any, some or all of several requests.
 
-use std::time::Duration;
+use std::ptr;
+use std::time::{Duration, Instant};
 
 use accl_protocol::machine::Progress;
 
-use crate::engine::{Engine, Patience, Waiter};
+use crate::engine::{Awaited, Engine, Patience, Shared, Timer, Waiter};
 use crate::request::Watched;
 
 /// How long one rank is driven before the others are looked at, if the requests are of several.
@@ -34,21 +35,21 @@ impl<P: Pending + ?Sized> Pending for &P {
 
 /// Blocks until one of `requests` is over, and returns its place; `None` if there is no request.
 ///
-/// Of several that are over it is the one that ended first.
+/// Of several that are over it is the one that ended first. If none moves for the timeout, all fail.
 pub fn wait_any(requests: &[impl Pending]) -> Option<usize> {
-    wait_for_one(requests);
+    wait_for(requests, Goal::Any);
     ended(requests).min().map(|(_, index)| index)
 }
 
 /// Blocks until one of `requests` is over, and returns the places of all that are.
 pub fn wait_some(requests: &[impl Pending]) -> Vec<usize> {
-    wait_for_one(requests);
+    wait_for(requests, Goal::Any);
     ended(requests).map(|(_, index)| index).collect()
 }
 
-/// Blocks until all of `requests` are over.
+/// Blocks until all of `requests` are over. If none moves for the timeout, those that are left fail.
 pub fn wait_all(requests: &[impl Pending]) {
-    requests.chunks(1).for_each(wait_for_one);
+    wait_for(requests, Goal::All);
 }
 
 /// When each request that is over ended, and its place.
@@ -56,27 +57,71 @@ fn ended(requests: &[impl Pending]) -> impl Iterator<Item = (u64, usize)> {
     requests.iter().enumerate().filter_map(|(index, request)| Some((request.watched()?.ended()?, index)))
 }
 
-fn wait_for_one(requests: &[impl Pending]) {
+fn wait_for(requests: &[impl Pending], goal: Goal) {
     let mut ranks = requests.iter().filter_map(Pending::watched).map(|watched| watched.shared);
-    let Some(shared) = ranks.next() else { return };
-    let patience = if ranks.all(|other| std::ptr::eq(other, shared)) {
-        Patience::Unlimited
-    } else {
-        Patience::Within(TURN)
-    };
-    while ended(requests).next().is_none() {
-        let over = shared.wait(&mut shared.engine.lock(), patience, &mut AnyOver(requests));
-        if !over && patience == Patience::Unlimited {
-            // It was interrupted.
-            return;
+    let Some(first) = ranks.next() else { return };
+    let mut waiter = Several { requests, goal, rank: first, over: 0 };
+    if waiter.is_done() {
+        return;
+    } else if ranks.clone().all(|other| ptr::eq(other, first)) {
+        first.wait(&mut first.engine.lock(), Patience::Unlimited, &mut waiter);
+        return;
+    }
+    let mut timers = vec![(first, Timer::new(Instant::now()))];
+    for rank in ranks {
+        if !timers.iter().any(|(other, _)| ptr::eq(*other, rank)) {
+            timers.push((rank, Timer::new(Instant::now())));
+        }
+    }
+    loop {
+        for (rank, timer) in &mut timers {
+            waiter.rank = rank;
+            let mut engine = rank.engine.lock();
+            if rank.wait(&mut engine, Patience::Within(TURN), &mut waiter) {
+                return;
+            }
+            engine.supervise(timer, &mut waiter, Instant::now());
         }
     }
 }
 
-struct AnyOver<'a, P>(&'a [P]);
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    Any,
+    All,
+}
 
-impl<P: Pending> Waiter for AnyOver<'_, P> {
+struct Several<'a, P> {
+    requests: &'a [P],
+    goal: Goal,
+    /// The rank that is being driven.
+    rank: &'a Shared,
+    /// How many requests at the start of the list are known to be over.
+    over: usize,
+}
+
+impl<P: Pending> Several<'_, P> {
+    fn is_done(&mut self) -> bool {
+        if self.goal == Goal::Any {
+            return ended(self.requests).next().is_some();
+        }
+        let is_over = |request: &&P| request.watched().is_none_or(|watched| watched.ended().is_some());
+        self.over += self.requests[self.over..].iter().take_while(is_over).count();
+        self.over == self.requests.len()
+    }
+}
+
+impl<P: Pending> Waiter for Several<'_, P> {
     fn attempt(&mut self, _: &mut Engine) -> Progress {
-        if ended(self.0).next().is_some() { Progress::Done } else { Progress::Stuck }
+        if self.is_done() { Progress::Done } else { Progress::Stuck }
+    }
+
+    fn requests(&self, _: &Engine) -> Awaited {
+        let all = self.requests.iter().filter_map(Pending::watched);
+        let own = all.filter(|watched| ptr::eq(watched.shared, self.rank));
+        Awaited {
+            open: own.clone().filter_map(|watched| watched.open()).collect(),
+            lost: own.filter(|_| self.goal == Goal::All).find_map(|watched| watched.lost()),
+        }
     }
 }

@@ -60,6 +60,12 @@ public:
         return over;
     }
     bool test() { return wait(std::chrono::milliseconds(0)); }
+    // Takes back a receive that no send has matched, and says whether it did. If so, `wait` throws.
+    bool cancel() {
+        bool cancelled = false;
+        if (pending) check(accl_cancel(pending.get(), &cancelled));
+        return cancelled;
+    }
     uint64_t get_duration() { return wait().duration_ns; }
 
 private:

@@ -100,6 +100,8 @@ typedef enum {
     ACCL_ERROR_CLOSED = 9,
     // A bug in the library. The rank should not be used again.
     ACCL_ERROR_INTERNAL = 10,
+    // The receive was taken back by `accl_cancel`. Its buffer is untouched.
+    ACCL_ERROR_CANCELLED = 11,
 } accl_error;
 
 // Who takes part, and the settings that they share.
@@ -341,9 +343,16 @@ void accl_reduction_free(accl_reduction *reduction);
 accl_error accl_wait(accl_request **request, accl_status *status);
 
 // Waits at most about `timeout_ms`, which may be 0, and says whether `accl_wait` would return at once.
+// The limit takes the place of the rank's timeout, and fails nothing.
 accl_error accl_wait_for(const accl_request *request, uint64_t timeout_ms, bool *over);
 
-// `accl_wait` for each request that is not NULL. It returns the failure of the first that has one.
+// Takes back a receive that no send has matched, and says in `cancelled`, which may be NULL, whether it
+// did. If so, `accl_wait` returns `ACCL_ERROR_CANCELLED` at once. Otherwise the call goes on. Either way
+// the request remains to be waited for or freed.
+accl_error accl_cancel(const accl_request *request, bool *cancelled);
+
+// `accl_wait` for each request that is not NULL, under one deadline. It returns the failure of the first
+// that has one, and takes a cancelled receive for none.
 accl_error accl_wait_all(accl_request **requests, size_t count);
 
 // Waits until a request is over, and gives the place of the one that ended first, to pass to `accl_wait`.

@@ -35,6 +35,8 @@ pub enum accl_error {
     ACCL_ERROR_CLOSED = 9,
     /// A bug in the library. The rank should not be used again.
     ACCL_ERROR_INTERNAL = 10,
+    /// The receive was taken back by `accl_cancel`. Its buffer is untouched.
+    ACCL_ERROR_CANCELLED = 11,
 }
 
 /// Why a call was refused.
@@ -115,6 +117,7 @@ impl From<Error> for Box<Failure> {
             ErrorKind::Protocol => ACCL_ERROR_PROTOCOL,
             ErrorKind::System => ACCL_ERROR_SYSTEM,
             ErrorKind::Closed => ACCL_ERROR_CLOSED,
+            ErrorKind::Cancelled => ACCL_ERROR_CANCELLED,
             _ => ACCL_ERROR_INTERNAL,
         };
         let mut failure = Failure::new(code, &error);

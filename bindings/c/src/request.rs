@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use accl_peer::{Error, Request, Status};
+use accl_peer::{Error, ErrorKind, Request, Status};
 
 use crate::argument::{answer, array, offer, region, required, source};
 use crate::buffer::Operand;
@@ -43,6 +43,7 @@ pub extern "C" fn accl_wait(
 }
 
 /// Waits at most about `timeout_ms`, which may be 0, and says whether `accl_wait` would return at once.
+/// The limit takes the place of the rank's timeout, and fails nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn accl_wait_for(
     request: Option<&accl_request>,
@@ -52,7 +53,22 @@ pub extern "C" fn accl_wait_for(
     answer(over, || Ok(required(request, "request")?.0.wait_for(Duration::from_millis(timeout_ms))))
 }
 
-/// `accl_wait` for each request that is not NULL. It returns the failure of the first that has one.
+/// Takes back a receive that no send has matched, and says in `cancelled`, which may be NULL, whether it
+/// did. If so, `accl_wait` returns `ACCL_ERROR_CANCELLED` at once. Otherwise the call goes on. Either way
+/// the request remains to be waited for or freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn accl_cancel(
+    request: Option<&accl_request>,
+    cancelled: Option<&mut MaybeUninit<bool>>,
+) -> accl_error {
+    guard(|| {
+        offer(cancelled, required(request, "request")?.0.cancel());
+        Ok(())
+    })
+}
+
+/// `accl_wait` for each request that is not NULL, under one deadline. It returns the failure of the first
+/// that has one, and takes a cancelled receive for none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn accl_wait_all(requests: *mut *mut accl_request, count: usize) -> accl_error {
     guard(|| {
@@ -62,11 +78,17 @@ pub unsafe extern "C" fn accl_wait_all(requests: *mut *mut accl_request, count: 
         if let Some(index) = listed.iter().position(|&request| !request.is_null() && !seen.insert(request)) {
             return Err(invalid(format_args!("request {index} is in the list twice")));
         }
+        // SAFETY: as above.
+        accl_peer::wait_all(&unsafe { pending(requests, count) }?);
         let mut outcome = Ok(());
         for index in 0..count {
             // SAFETY: as above; each is null or a box from `accl_start`, and none is there twice.
             let request = unsafe { (*requests.add(index).cast::<Option<Box<accl_request>>>()).take() };
-            outcome = outcome.and(request.map_or(Ok(()), |request| request.finish().map(drop)));
+            if let Some(Err(failed)) = request.map(|request| request.0.wait())
+                && failed.error.kind() != ErrorKind::Cancelled
+            {
+                outcome = outcome.and(Err(failed.error.into()));
+            }
         }
         outcome
     })

@@ -154,8 +154,23 @@ static void deadline(void) {
     OK(accl_close(world));
 }
 
+static void cancel(void) {
+    accl_comm *world; accl_request *requests[3]; int values[] = {-1, -1, -1}, sent = 5; bool cancelled;
+    OK(accl_cluster_local(1, "auto", &cluster)); OK(accl_join(cluster, 0, &world));
+    accl_cluster_free(cluster);
+    for (int i = 0; i < 3; i++) OK(accl_recv(world, values + i, 1, ACCL_I32, 0, 0, NULL, requests + i));
+    OK(accl_cancel(requests[0], &cancelled)); CHECK(cancelled);
+    CHECK(accl_wait(requests, NULL) == ACCL_ERROR_CANCELLED && !requests[0]);
+    INVALID(accl_cancel(requests[0], NULL), "request");
+    OK(accl_send(world, &sent, 1, ACCL_I32, 0, 0, NULL));
+    OK(accl_cancel(requests[1], &cancelled)); CHECK(!cancelled);
+    OK(accl_cancel(requests[2], NULL));
+    OK(accl_wait_all(requests, 3)); HOLDS(values, -1, 5, -1);
+    OK(accl_close(world));
+}
+
 int main(void) {
-    endpoints(); deadline();
+    endpoints(); deadline(); cancel();
     OK(accl_cluster_parse("transport = 'tcp'\nrank = [{kind = 'cpu', address = '192.0.2.10:5500'},"
                           "{kind = 'fpga', address = '192.0.2.11:5501'}]", &cluster));
     accl_call call = accl_describe(ACCL_OP_ALLREDUCE, NULL, NULL, 1, ACCL_F32);

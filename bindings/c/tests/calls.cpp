@@ -21,10 +21,13 @@ int main() {
     accl.combine(2, SUM, in, in, out);
     assert(out[0] == 2 * in[0]);
 
+    // Its destructor has nothing to wait for, and the message goes to the next receive.
+    assert(accl.recv(in, 2, 1 - me, 7, GLOBAL_COMM, dataType::none, true).cancel());
+    accl.barrier();
     ACCLRequest request = accl.recv(out, 2, 1 - me, 7, GLOBAL_COMM, dataType::float16, true);
     accl.copy(in, dataType::float32, 2);
     accl.send(in, 2, 1 - me, 7, GLOBAL_COMM, dataType::float16);
-    assert(request.wait().bytes == 4 && request.test() && out[1] == 11 - me);
+    assert(request.wait().bytes == 4 && request.test() && !request.cancel() && out[1] == 11 - me);
     check(accl_stream_read(accl.get_comm(), 0, out.data(), 8, nullptr));
     assert(out == in);
 

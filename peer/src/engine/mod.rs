@@ -8,6 +8,7 @@ mod communicators;
 mod failure;
 mod notices;
 mod order;
+mod posted;
 mod progress;
 mod report;
 mod requests;
@@ -15,6 +16,7 @@ mod run;
 mod search;
 mod staging;
 mod stall;
+mod timer;
 mod wait;
 
 use std::io::Write;
@@ -40,10 +42,12 @@ use communicators::Children;
 pub(crate) use communicators::Constructor;
 use notices::{Failed, Notices};
 use order::Order;
+use posted::Usage;
 use progress::{Background, Standby};
 use requests::Requests;
-pub(crate) use requests::Work;
+pub(crate) use requests::{Work, settle};
 pub(crate) use run::{Run, Task};
+pub(crate) use timer::{Awaited, RunId, Timer};
 use wait::Sleepers;
 pub(crate) use wait::{Patience, Waiter};
 
@@ -95,6 +99,7 @@ pub(crate) struct Core {
     last_record: Option<(Instant, PathBuf)>,
     /// How many calls have failed, here or on ranks that said so, each of which may doom a receive that is not being tried.
     failures: usize,
+    usage: Usage,
     pub closed: bool,
 }
 
@@ -145,6 +150,7 @@ impl Shared {
             timeout: cluster.timeout,
             emulated: cluster.transport.is_emulator(),
             failures: 0,
+            usage: Usage::default(),
             closed: false,
         };
         let engine = Engine {
@@ -208,6 +214,7 @@ impl Core {
 
     pub fn abandon(&mut self, index: usize, error: Error) {
         comm(&mut self.comms, index).poison.get_or_insert(error);
+        self.failures += 1;
     }
 
     #[inline]

@@ -79,6 +79,12 @@ impl Order {
             && (0..2).all(|way| ticket.streams[way].is_none_or(|number| self.streams[way].finished == number))
     }
 
+    /// Whether calls in other lanes may have to wait for this one.
+    pub fn crosses_lanes(&self, ticket: &Ticket) -> bool {
+        (self.collectives_run_alone && (ticket.paired || ticket.lane == Some(0)))
+            || ticket.streams != [None; 2]
+    }
+
     /// Whether a receive that will take the next message from `rank`, whatever it is, is not over.
     #[inline]
     pub fn receives_from(&self, rank: usize) -> bool {

@@ -1,6 +1,7 @@
 //! The calls that own their buffers, which any thread advances.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,8 +11,9 @@ use accl_protocol::group::Status;
 use accl_protocol::machine::{Buffers, Progress};
 use parking_lot::MutexGuard;
 
-use super::{Core, Engine, Run, Waiter};
-use crate::{Error, Result};
+use super::timer::Tasks;
+use super::{Awaited, Core, Engine, Run, RunId, Waiter};
+use crate::{Error, ErrorKind, Result};
 
 /// The buffers of a request, and where its outcome goes.
 pub(crate) trait Work: Send + Sync {
@@ -22,6 +24,11 @@ pub(crate) trait Work: Send + Sync {
 
     /// Wakes the task that awaits the outcome.
     fn wake(&self);
+
+    /// Whether a task has polled it since it was last woken, and still has it.
+    fn has_waker(&self) -> bool;
+
+    fn is_over(&self) -> bool;
 }
 
 /// The requests that are not over, in a queue for each lane that has any. Only heads can run.
@@ -29,10 +36,11 @@ pub(crate) trait Work: Send + Sync {
 pub(super) struct Requests {
     lanes: Vec<VecDeque<Job>>,
     /// The receives that no send has matched yet. They cost nothing until one does.
-    unmatched: BTreeMap<Posting, Job>,
+    pub(super) unmatched: BTreeMap<Posting, Job>,
+    pub(super) tasks: Tasks,
     /// The count of failures at which those were last tried.
     failures: usize,
-    /// The requests that have ended, until [`settle`].
+    /// The requests that have ended or whose tasks are to be woken, until [`settle`].
     over: Vec<Arc<dyn Work>>,
     /// The first failure of a request that had been dropped.
     unseen: Option<Error>,
@@ -58,10 +66,31 @@ impl Engine {
                         Some(posting) => _ = self.requests.unmatched.insert(posting, (run, work)),
                         None => lanes.push(VecDeque::from([(run, work)])),
                     },
-                    over => _ = work.finish(over.map(|_| run.status())),
+                    over => {
+                        work.finish(over.map(|_| run.status()));
+                        if run.withdrawn && !run.pass_turn(&mut self.core) {
+                            lanes.push(VecDeque::from([(run, work)]));
+                        }
+                    }
                 }
             }
         }
+    }
+
+    /// Takes back a receive that no send has matched, and says whether it was one.
+    pub fn cancel(&mut self, id: RunId) -> bool {
+        let Self { core, requests, sleepers, .. } = self;
+        if let Some(posting) = id.posting {
+            requests.take_up(posting);
+        }
+        let job = requests.lanes.iter_mut().flatten().rfind(|(run, _)| run.number == id.number);
+        let Some((run, work)) = job.filter(|(run, _)| run.is_unmatched(core)) else { return false };
+        work.finish(Err(run.withdraw(core, Error::new(ErrorKind::Cancelled, "it was cancelled"))));
+        requests.over.push(work.clone());
+        requests.tasks.forget(id.number);
+        requests.each_head(core, |_, _, _| Ok(false));
+        sleepers.ring();
+        true
     }
 
     /// Keeps the failure of a request that was dropped after its end.
@@ -86,33 +115,47 @@ impl Requests {
                 .extend(std::mem::take(&mut self.unmatched).into_values().map(|job| VecDeque::from([job])));
         }
         while let Some(posting) = core.endpoint.next_match() {
-            self.lanes.extend(self.unmatched.remove(&posting).map(|job| VecDeque::from([job])));
+            self.take_up(posting);
         }
-        self.each_head(|run, work| {
+        let ended = self.each_head(core, |core, run, work| {
             let progress = advance(run, work, core);
             moved |= !matches!(progress, Ok(Progress::Stuck));
             Ok(progress? == Progress::Done)
         });
         self.set_aside(core);
-        moved
+        moved || ended
     }
 
-    /// Applies the deadlines, and returns when to look again.
-    pub fn check_deadlines(&mut self, core: &mut Core, now: Instant) -> Duration {
+    /// Fails the requests that are stuck for good, and returns when to look again.
+    pub fn check_stalls(&mut self, core: &mut Core, now: Instant) -> Duration {
         let mut next = Duration::MAX;
-        // Of the unmatched receives, the oldest is the first to run out of time.
-        self.lanes.extend(self.unmatched.pop_first().map(|(_, job)| VecDeque::from([job])));
-        self.each_head(|run, _| {
-            let left = run.check_deadline(core, now);
-            next = next.min(*left.as_ref().unwrap_or(&Duration::ZERO));
-            left.map(|_| false)
-        });
         self.set_aside(core);
-        next
+        let ended = self.each_head(core, |core, run, _| {
+            next = next.min(run.check_stall(core, now)?);
+            Ok(false)
+        });
+        if ended { Duration::ZERO } else { next }
     }
 
-    pub fn heads(&self) -> impl Iterator<Item = &Run> {
+    pub fn heads(&self) -> impl Iterator<Item = &Run> + Clone {
         self.lanes.iter().filter_map(|lane| Some(&lane.front()?.0))
+    }
+
+    /// The buffers and outcome of a request that is not over.
+    pub(super) fn work(&self, id: RunId) -> Option<Arc<dyn Work>> {
+        let unmatched = id.posting.and_then(|posting| self.unmatched.get(&posting));
+        let job = unmatched.or_else(|| self.lanes.iter().flatten().rfind(|(run, _)| run.number == id.number));
+        job.filter(|(run, _)| !run.withdrawn).map(|(_, work)| work.clone())
+    }
+
+    /// Has [`settle`] wake the task that awaits `work`.
+    pub(super) fn wake(&mut self, work: Arc<dyn Work>) {
+        self.over.push(work);
+    }
+
+    /// Makes a receive that was set aside the head of a lane.
+    pub(super) fn take_up(&mut self, posting: Posting) {
+        self.lanes.extend(self.unmatched.remove(&posting).map(|job| VecDeque::from([job])));
     }
 
     pub fn take_unseen_failure(&mut self) -> Option<Error> {
@@ -128,20 +171,34 @@ impl Requests {
     }
 
     /// Calls `visit` on each lane's head, and on the next one whenever it says that the head is over.
-    fn each_head(&mut self, mut visit: impl FnMut(&mut Run, &dyn Work) -> Result<bool>) {
+    /// Says whether any was.
+    pub(super) fn each_head(
+        &mut self,
+        core: &mut Core,
+        mut visit: impl FnMut(&mut Core, &mut Run, &dyn Work) -> Result<bool>,
+    ) -> bool {
+        let before = self.over.len();
         self.lanes.retain_mut(|lane| {
             while let Some((run, work)) = lane.front_mut() {
-                let outcome = match visit(run, &**work) {
-                    Ok(false) => return true,
-                    over => over.map(|_| run.status()),
-                };
-                if let (false, Err(error)) = (work.finish(outcome.clone()), outcome) {
-                    note(&mut self.unseen, error);
+                if !run.withdrawn {
+                    let outcome = match visit(core, run, &**work) {
+                        Ok(false) => return true,
+                        over => over.map(|_| run.status()),
+                    };
+                    if let (false, Err(error)) = (work.finish(outcome.clone()), outcome) {
+                        note(&mut self.unseen, error);
+                    }
+                    self.tasks.forget(run.number);
+                    self.over.extend(run.withdrawn.then(|| work.clone()));
+                }
+                if run.withdrawn && !run.pass_turn(core) {
+                    return true;
                 }
                 self.over.extend(lane.pop_front().map(|(_, work)| work));
             }
             false
         });
+        self.over.len() > before
     }
 }
 
@@ -153,13 +210,18 @@ impl Waiter for Owed {
         let owed = engine.requests.heads().any(|run| run.plan.call.op != Op::Recv);
         if owed { Progress::Stuck } else { Progress::Done }
     }
+
+    fn requests(&self, engine: &Engine) -> Awaited {
+        let owed = engine.requests.heads().filter(|run| run.plan.call.op != Op::Recv);
+        Awaited { open: owed.map(Run::id).collect(), lost: None }
+    }
 }
 
 /// Wakes the tasks of the requests that have ended, and drops the buffers that nobody wants back.
 ///
 /// Both run the application's code, which may use this rank, so the lock is let go meanwhile.
 #[inline]
-pub(super) fn settle(engine: &mut MutexGuard<'_, Engine>) {
+pub(crate) fn settle(engine: &mut MutexGuard<'_, Engine>) {
     if !engine.requests.over.is_empty() {
         wake_all(engine);
     }
@@ -168,7 +230,8 @@ pub(super) fn settle(engine: &mut MutexGuard<'_, Engine>) {
 #[inline(never)]
 fn wake_all(engine: &mut MutexGuard<'_, Engine>) {
     while let Some(work) = engine.requests.over.pop() {
-        MutexGuard::unlocked(engine, move || work.wake());
+        // A panic has been printed, and is no reason to fail this thread's call or to end the progress thread.
+        let _ = MutexGuard::unlocked(engine, || catch_unwind(AssertUnwindSafe(move || work.wake())));
     }
 }
 
@@ -177,12 +240,18 @@ fn unmatched(run: &Run, core: &Core) -> Option<Posting> {
 }
 
 fn note(unseen: &mut Option<Error>, error: Error) {
-    tracing::warn!("a request that was dropped has failed: {error}");
-    unseen.get_or_insert(error);
+    if !error.is_harmless() {
+        tracing::warn!("a request that was dropped has failed: {error}");
+        unseen.get_or_insert(error);
+    }
 }
 
 fn advance(run: &mut Run, work: &dyn Work, core: &mut Core) -> Result<Progress> {
     let mut progress = Ok(Progress::Stuck);
-    work.with_buffers(&mut |mut buffers| progress = run.advance(core, &mut buffers));
-    progress
+    let attempt = || work.with_buffers(&mut |mut buffers| progress = run.advance(core, &mut buffers));
+    // The program's own buffer types run its code, on whichever thread waits.
+    match catch_unwind(AssertUnwindSafe(attempt)) {
+        Ok(()) => progress,
+        Err(_) => Err(run.fail(core, Error::new(ErrorKind::System, "it panicked"))),
+    }
 }

@@ -39,7 +39,7 @@ pub(crate) struct Run {
     pub(super) comm: usize,
     pub(super) ticket: Ticket,
     pub(super) plan: Plan,
-    channel: Channel,
+    pub(super) channel: Channel,
     /// A recv on the matched channel, until its machine takes it over.
     pub(super) posting: Option<Posting>,
     /// Whether that recv takes a machine only once it has its send.
@@ -50,8 +50,10 @@ pub(crate) struct Run {
     /// Its number in the rank's record.
     pub(super) number: usize,
     pub(super) stall: Option<Stall>,
-    /// Whether a stall has been logged.
-    pub(super) logged: bool,
+    /// Whether it owns its buffers.
+    pub(super) request: bool,
+    /// Whether it has been taken back, and only keeps its place in the order.
+    pub(super) withdrawn: bool,
     /// Open for as long as the call is, if a subscriber wants it.
     pub span: Option<Box<Span>>,
     /// See [`Machine::persist`].
@@ -102,6 +104,7 @@ impl Run {
     /// Gives `task`, which has been admitted, its place in the communicator's order.
     #[inline(always)]
     pub fn issue(core: &mut Core, index: usize, task: &mut Task, request: bool) -> Self {
+        core.note_caller();
         let (call, comm) = (&task.call, comm(&mut core.comms, index));
         let (roster, rank) = (comm.group.roster(), comm.group.rank());
         let channel = roster.channel(rank, call);
@@ -122,7 +125,8 @@ impl Run {
             number,
             stall: None,
             span: (LevelFilter::current() >= LevelFilter::DEBUG).then(|| span(core.local, number, call)),
-            logged: false,
+            request,
+            withdrawn: false,
             persistence: 0,
         }
     }
@@ -162,7 +166,7 @@ impl Run {
                 self.end(core);
                 Ok(Progress::Done)
             }
-            Err(error) => Err(self.fail(core, error)),
+            Err(error) => Err(self.give_up(core, error)),
         }
     }
 

@@ -13,8 +13,9 @@ use crate::{Error, Result};
 impl Core {
     /// Has `look` try the link from `source`, or for any source each link until it finds something.
     ///
-    /// The ranks take turns at being first, so none is starved. A rank that has closed or failed is an error
-    /// only once no other is left. A link whose next message belongs to an earlier receive is passed over.
+    /// The ranks take turns at being first, so none is starved. For any source, a rank that has failed is an
+    /// error only once no other is left, and one that has closed never is, since this rank may send too.
+    /// A link whose next message belongs to an earlier receive is passed over.
     pub fn search<T>(
         &mut self,
         index: usize,
@@ -31,30 +32,28 @@ impl Core {
         let mut ports =
             Ports { group: &mut comm.group, endpoint: &mut self.endpoint, links: &mut *self.transport };
         let mut open = if source == ANY_SOURCE { size - 1 } else { 1 };
+        let mut failed = None;
         for from in ranks.map(|rank| rank % size).filter(|&rank| !comm.order.receives_from(rank)) {
             let node = ports.group.roster().seats()[from].node;
-            let failure =
-                || self.notices.has_failures().then(|| self.notices.failure(context, node)).flatten();
-            match look(&mut ports, from) {
-                Ok(None) => match failure() {
-                    None => {}
-                    Some(_) if open > 1 => open -= 1,
-                    Some(failed) => return Err(failed.to_error(None)),
-                },
+            let closed = match look(&mut ports, from) {
+                Ok(None) => false,
                 Ok(found) => {
                     comm.next_source = (from + 1) % size;
                     return Ok(found);
                 }
-                Err(Cause::Link(LinkError::Closed)) if open > 1 => open -= 1,
+                Err(Cause::Link(LinkError::Closed)) if source == ANY_SOURCE => true,
                 Err(cause) => {
-                    return Err(Error::failed(Failure::new(
-                        from,
-                        format!("awaiting a message from rank {from}"),
-                        cause,
-                    )));
+                    let step = format!("awaiting a message from rank {from}");
+                    return Err(Error::failed(Failure::new(from, step, cause)));
                 }
-            }
+            };
+            let failure = self.notices.has_failures().then(|| self.notices.failure(context, node)).flatten();
+            open -= usize::from(closed || failure.is_some());
+            failed = failed.or(failure);
         }
-        Ok(None)
+        match failed {
+            Some(failed) if open == 0 => Err(failed.to_error(None)),
+            _ => Ok(None),
+        }
     }
 }

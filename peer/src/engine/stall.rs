@@ -1,10 +1,12 @@
-//! A call that does not move: telling the others, learning that it never will, and its deadline.
+//! A call that does not move: telling the others, learning that it never will, and how it times out.
 
 use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::call::{ANY_SOURCE, Op};
 use accl_protocol::eager_limit::Disagreement;
+use accl_protocol::endpoint::MAX_HELD_BYTES;
+use accl_protocol::failure::Cause;
 use accl_protocol::group::Channel;
 use accl_protocol::header::Stamp;
 
@@ -13,14 +15,14 @@ use super::{Core, Run, comm, report};
 use crate::{Error, ErrorKind, Result};
 
 /// A wait logs whom it awaits after this long.
-const SLOW: Duration = Duration::from_secs(10);
+pub(super) const SLOW: Duration = Duration::from_secs(10);
 
 /// When a stuck call first tells the other ranks, unless a quarter of its deadline comes sooner.
 const FIRST_NOTICE: Duration = Duration::from_secs(1);
 
 /// When a stuck call starts to compare stamps. That costs time for every rank and held message,
 /// which the many short waits of a healthy program must not pay.
-const COMPARE: Duration = Duration::from_millis(20);
+pub(super) const COMPARE: Duration = Duration::from_millis(20);
 
 /// How much of each link a stuck call reads past, to find notices.
 const DIG: usize = 2 << 20;
@@ -36,43 +38,67 @@ pub(super) struct Stall {
 }
 
 impl Run {
-    /// Fails a run that is stuck for good or past its deadline, or returns when to look again.
-    ///
-    /// A run that waits for its turn has no deadline, since the run ahead of it has one.
-    pub fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Result<Duration> {
-        if self.machine.is_none() && !comm(&mut core.comms, self.comm).order.may_run(&self.ticket) {
+    /// Fails a run that is stuck for good, or returns when to look again.
+    pub fn check_stall(&mut self, core: &mut Core, now: Instant) -> Result<Duration> {
+        if !self.has_turn(core) {
             return Ok(Duration::MAX);
         }
         let mut stall = self.stall.take().unwrap_or(Stall { since: now, told: None, doomed: false });
-        let waited = now - stall.since;
+        let waited = now.saturating_duration_since(stall.since);
         let due = |told: Option<Duration>, core: &Core| match told {
             None => core.first_notice(),
             Some(told) => told + core.notice_period(),
         };
-        let (expired, tells) = (waited >= core.timeout, waited >= due(stall.told, core));
-        if expired || tells {
+        let tells = waited >= due(stall.told, core);
+        if tells {
             core.dig(DIG);
         }
-        let compares = waited >= COMPARE || expired || core.notices.has_failures();
+        let compares = waited >= COMPARE || core.notices.has_failures();
         match compares.then(|| self.doom(core)).flatten() {
-            Some(error) if stall.doomed || expired => return Err(self.fail(core, error)),
+            Some(error) if stall.doomed => return Err(self.fail(core, error)),
             doom => stall.doomed = doom.is_some(),
         }
-        if expired {
-            let message = self.describe_stall(core, &format!("timed out after {:?}", core.timeout));
-            return Err(self.fail(core, Error::new(ErrorKind::TimedOut, message)));
-        } else if tells {
+        if tells {
             stall.told = Some(waited);
             self.tell_waiting(core, now);
         }
-        if waited >= SLOW && !std::mem::replace(&mut self.logged, true) {
-            let stall = self.describe_stall(core, &format!("still waiting after {SLOW:?}"));
-            tracing::warn!("{}: {stall}", report::call(core.group(self.comm), &self.plan.call));
+        let mut next = if compares { due(stall.told, core) } else { due(stall.told, core).min(COMPARE) };
+        if compares && !self.is_unmatched(core) && core.endpoint.holds_back() {
+            let awaited = self.stuck_on(core).into_iter().collect();
+            next = if core.make_way(awaited) { Duration::ZERO } else { next };
         }
-        let next =
-            due(stall.told, core).min(core.timeout).min(if self.logged { Duration::MAX } else { SLOW });
-        let next = if compares { next } else { next.min(COMPARE) };
         Ok(if self.stall.insert(stall).doomed { Duration::ZERO } else { next.saturating_sub(waited) })
+    }
+
+    /// Fails a run that has held a wait up until its deadline.
+    #[cold]
+    pub fn time_out(&mut self, core: &mut Core) -> Error {
+        core.dig(DIG);
+        let error = if let Some(error) = self.doom(core) {
+            error
+        } else if self.is_deserted(core) {
+            Error::deserted()
+        } else {
+            let stall = self.describe_stall(core, &format!("timed out after {:?}", core.timeout));
+            match core.endpoint.is_full() {
+                true => Error::new(ErrorKind::Protocol, Cause::Full { limit: MAX_HELD_BYTES })
+                    .and(format_args!("It {stall}")),
+                false => Error::new(ErrorKind::TimedOut, stall),
+            }
+        };
+        self.give_up(core, error)
+    }
+
+    /// Logs whom the run awaits.
+    #[cold]
+    pub(super) fn log_stall(&self, core: &mut Core) {
+        let stall = self.describe_stall(core, &format!("still waiting after {SLOW:?}"));
+        tracing::warn!("{}: {stall}", report::call(core.group(self.comm), &self.plan.call));
+    }
+
+    /// When it was first seen to be stuck, unless it has moved since the last look.
+    pub(super) fn stuck_since(&self) -> Option<Instant> {
+        self.stall.as_ref().map(|stall| stall.since)
     }
 
     /// The nodes that the run cannot go on without, whichever way its messages go.

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::machine::Progress;
-use accl_transports::{Bell, Watch};
+use accl_transports::{Bell, Deadline, Watch};
 use parking_lot::MutexGuard;
 
 use super::requests::settle;
-use super::{Core, Engine, Run, Shared};
+use super::{Awaited, Core, Engine, Run, Shared, Timer};
 use crate::interrupt;
 use crate::record::Recorder;
 
@@ -39,9 +39,22 @@ pub(crate) trait Waiter {
     /// Tries once. The wait ends at [`Progress::Done`].
     fn attempt(&mut self, engine: &mut Engine) -> Progress;
 
-    /// Applies a deadline of its own, and returns when to look again. Zero asks for another attempt.
+    /// Fails if it is stuck for good, and returns when to look again. Zero asks for another attempt.
     fn check_deadline(&mut self, _core: &mut Core, _now: Instant) -> Duration {
         Duration::MAX
+    }
+
+    /// Fails the calls that only this thread can advance, since the wait has reached its deadline.
+    fn time_out(&mut self, _core: &mut Core) {}
+
+    /// The requests that it waits for.
+    fn requests(&self, _engine: &Engine) -> Awaited {
+        Awaited::default()
+    }
+
+    /// Whether the program goes on meanwhile, in other tasks.
+    fn is_task(&self) -> bool {
+        false
     }
 
     /// Ends the calls that only this thread can advance, since the wait is about to end.
@@ -61,11 +74,11 @@ pub(crate) trait Waiter {
 /// How long a wait lasts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Patience {
-    /// Until it is done.
+    /// Until it is done, or nothing that it awaits has moved for the timeout.
     Unlimited,
-    /// Likewise, on the progress thread.
+    /// Until it is done, on the progress thread.
     Background,
-    /// At most about this long.
+    /// At most about this long, and then nothing fails.
     Within(Duration),
 }
 
@@ -99,9 +112,26 @@ impl Shared {
     ) -> bool {
         let caller = patience != Patience::Background;
         engine.background.enter(caller);
+        let mut wait = Wait { shared: self, engine, waiter, caller, over: false };
+        let done = self.drive(wait.engine, patience, wait.waiter);
+        wait.over = true;
+        drop(wait);
+        settle(engine);
+        done
+    }
+
+    #[inline(always)]
+    fn drive(
+        &self,
+        engine: &mut MutexGuard<'_, Engine>,
+        patience: Patience,
+        waiter: &mut impl Waiter,
+    ) -> bool {
+        let caller = patience != Patience::Background;
+        let mut timer = None;
         let (mut tries, mut yielding) = (0, self.crowded || !caller);
         let (mut clock, mut grace): (Option<Clock>, _) = (None, GRACE);
-        let done = loop {
+        loop {
             settle(engine);
             let progress = waiter.attempt(engine);
             if progress == Progress::Done {
@@ -134,12 +164,12 @@ impl Shared {
             {
                 tries = 0;
                 let now = Instant::now();
-                let clock = clock.get_or_insert(Clock { start: now, idle: None, tidied: now, asked: now });
+                let clock = clock.get_or_insert_with(|| Clock::new(now, patience));
                 if shy {
                     engine.sleepers.shy -= 1;
                     clock.idle = now.checked_sub(AWAKE);
                 }
-                match self.look(engine, patience, waiter, clock, now) {
+                match self.look(engine, patience, waiter, clock, &mut timer, now) {
                     Some(idle) => yielding = self.crowded || !caller || idle >= patience.spin(),
                     None => break waiter.attempt(engine) == Progress::Done,
                 }
@@ -149,11 +179,7 @@ impl Shared {
                 true => engine.sleepers.give_way(),
                 false => std::hint::spin_loop(),
             }
-        };
-        engine.sleepers.ring();
-        self.leave(engine, caller);
-        settle(engine);
-        done
+        }
     }
 
     /// See [`PERSISTENCE`].
@@ -186,13 +212,14 @@ impl Shared {
         patience: Patience,
         waiter: &mut dyn Waiter,
         clock: &mut Clock,
+        timer: &mut Option<Timer>,
         now: Instant,
     ) -> Option<Duration> {
         let idle = now - *clock.idle.get_or_insert(now);
         let (left, awake) = match patience {
             Patience::Unlimited => (Duration::MAX, AWAKE),
             Patience::Background => (Duration::MAX, AWAKE_IN_BACKGROUND),
-            Patience::Within(limit) => (limit.saturating_sub(now - clock.start), AWAKE),
+            Patience::Within(_) => (clock.deadline.nap_at(now).unwrap_or_default(), AWAKE),
         };
         if now - clock.tidied < HOUSEKEEPING && idle < awake && !left.is_zero() {
             return Some(idle);
@@ -219,7 +246,14 @@ impl Shared {
                 clock.idle = None;
             }
             core.hear();
-            next = waiter.check_deadline(core, now).min(requests.check_deadlines(core, now));
+            next = waiter.check_deadline(core, now).min(requests.check_stalls(core, now));
+            next = next.min(engine.supervise_tasks(now)).min(match patience {
+                Patience::Unlimited => {
+                    engine.supervise(timer.get_or_insert_with(|| Timer::new(now)), waiter, now)
+                }
+                Patience::Background => Duration::MAX,
+                Patience::Within(_) => engine.serve_poll(waiter, now),
+            });
         }
         if left.is_zero() {
             return None;
@@ -235,15 +269,43 @@ impl Shared {
     }
 }
 
+/// Ends a wait, even one that a panic unwinds: its calls have a turn to finish, and may have lent buffers.
+struct Wait<'a, 'b, W: Waiter> {
+    shared: &'a Shared,
+    engine: &'a mut MutexGuard<'b, Engine>,
+    waiter: &'a mut W,
+    caller: bool,
+    over: bool,
+}
+
+impl<W: Waiter> Drop for Wait<'_, '_, W> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.over {
+            self.waiter.interrupt(&mut self.engine.core);
+        }
+        self.engine.sleepers.ring();
+        self.shared.leave(self.engine, self.caller);
+    }
+}
+
 /// What a wait knows of time. Short waits never read the clock.
 struct Clock {
-    start: Instant,
+    /// The end of its patience.
+    deadline: Deadline,
     /// Since when nothing has moved.
     idle: Option<Instant>,
     /// The last housekeeping.
     tidied: Instant,
     /// When the program was last asked whether to go on.
     asked: Instant,
+}
+
+impl Clock {
+    fn new(now: Instant, patience: Patience) -> Self {
+        let limit = if let Patience::Within(limit) = patience { limit } else { Duration::MAX };
+        Self { deadline: Deadline::starting(now, limit), idle: None, tidied: now, asked: now }
+    }
 }
 
 /// Sleeps, without the lock, until a link or another thread has news for any sleeper.
@@ -267,7 +329,8 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
     nodes.iter().for_each(|&node| sleepers.awaited[node] += 1);
     let mut watch = Watch::new(limit);
     let Core { transport, endpoint, local, .. } = core;
-    let reading = |node| node != *local && (sleepers.awaited[node] > 0 || endpoint.sweeps(node, relieve));
+    let awaited = |node| sleepers.awaited[node] > 0 && !endpoint.is_clogged(node);
+    let reading = |node| node != *local && (awaited(node) || endpoint.sweeps(node, relieve));
     transport.watch(&reading, &mut watch);
     watch.readable(&bell);
     sleepers.asleep.push(bell.clone());

@@ -17,6 +17,8 @@ mod matching;
 mod mixed;
 mod nan;
 mod ordinary_user;
+mod panics;
+mod posted;
 mod processes;
 mod reductions;
 mod registers;

@@ -101,6 +101,8 @@ pub(super) struct Held {
     free: Vec<usize>,
     /// Their [`cost`].
     pub bytes: usize,
+    /// The cost up to which a wait has let posted receives add to them, until one is taken.
+    pub allowance: usize,
 }
 
 /// Where a piece is in a [`Held`].
@@ -146,6 +148,7 @@ impl Held {
     pub fn remove(&mut self, pool: &mut Pool, Slot(queue, index): Slot) {
         if let Some(piece) = self.queues[queue].remove(index) {
             self.bytes -= cost(&piece.bytes);
+            self.allowance = 0;
             pool.held -= cost(&piece.bytes);
             if self.queues[queue].is_empty() {
                 self.flows.remove(&flow(&piece.header));

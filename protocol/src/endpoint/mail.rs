@@ -47,6 +47,14 @@ pub struct Envelope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Posting(u64);
 
+impl Posting {
+    /// Whether it asked to be told, as a request does.
+    #[inline]
+    pub(super) fn is_told(self) -> bool {
+        self.0 & 1 == 1
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Mail {
     /// Envelopes that no receive has got.
@@ -105,7 +113,7 @@ impl Mail {
             Some(posting) => {
                 self.unpost(posting);
                 self.pair(posting, envelope);
-                if posting.0 & 1 == 1 {
+                if posting.is_told() {
                     self.fresh.push(posting);
                 }
             }

@@ -43,7 +43,7 @@ impl Endpoint {
     ///
     /// An FPGA has no flow control, so its messages are always taken. Those of CPU ranks are taken
     /// to `relieve` them, when this rank cannot send, since both ends may be sending. Stream
-    /// messages are always delivered, and nothing stays in the way of a posted receive.
+    /// messages are always delivered, and a posted receive reads ahead as far as it may.
     /// A failure is kept for the call that needs the link.
     pub fn sweep<L: Links + ?Sized>(&mut self, links: &mut L, relieve: bool) -> bool {
         self.hold_while(links, |endpoint, from| endpoint.sweeps(from, relieve))
@@ -92,9 +92,10 @@ impl Endpoint {
             _ if from == self.local || peer.failed[0].is_some() => false,
             None => true,
             Some((header, _)) if self.is_orphan(header) => true,
+            Some(_) if self.mail.seeks(from) && self.may_pass(from) => true,
             Some(_) if self.held_bytes() >= MAX_HELD_BYTES / 2 => false,
             Some((header, _)) if header.stream.is_some() || peer.kind == RankKind::Fpga => true,
-            Some((header, _)) if header.kind == Kind::Notice || self.mail.seeks(from) => true,
+            Some((header, _)) if header.kind == Kind::Notice => true,
             Some(_) if self.is_short_of_memory() => false,
             Some((header, _)) if Channel::Collective.carries(header) => {
                 relieve && peer.held.bytes < MAX_RELIEF_BYTES
@@ -222,7 +223,7 @@ impl Endpoint {
         if is_short { heap::check_room(len + HEAP_STEP / 4) } else { Ok(()) }
     }
 
-    fn held_bytes(&self) -> usize {
+    pub(super) fn held_bytes(&self) -> usize {
         self.pool.held + self.streams.cost()
     }
 }

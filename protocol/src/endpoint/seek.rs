@@ -1,8 +1,8 @@
 //! Reading the links for a receive or a probe that has found no message yet (X7).
 
-use super::Endpoint;
 use super::held::Want;
-use super::mail::{Envelope, Pattern, Posting};
+use super::mail::{ANY_NODE, Envelope, Pattern, Posting};
+use super::{Endpoint, MAX_HELD_BYTES};
 use crate::Node;
 use crate::failure::Cause;
 use crate::group::Channel;
@@ -11,6 +11,12 @@ use crate::links::Links;
 
 /// The most pieces that one search holds, so that a fast sender does not occupy the caller.
 const TURNS: usize = 64;
+
+/// How much of one link is held for requests and probes, until a wait [widens](Endpoint::widen) that (X5).
+const READ_AHEAD: usize = 8 << 20;
+
+/// No search holds more than this in all, which leaves room for the calls that are under way.
+const MAX_SEARCHED_BYTES: usize = MAX_HELD_BYTES - (16 << 20);
 
 impl Endpoint {
     /// Posts a receive. With `tell`, [`next_match`](Self::next_match) reports a match that comes later.
@@ -44,11 +50,11 @@ impl Endpoint {
         from: Node,
         posting: Posting,
     ) -> Result<Option<Envelope>, Cause> {
-        self.search(links, from, |endpoint| endpoint.envelope(posting))
+        self.search(links, from, posting.is_told(), |endpoint| endpoint.envelope(posting))
     }
 
     /// Notes that a probe `starts` or stops waiting for `from`, which may be any node. Meanwhile
-    /// [`sweep`](Self::sweep) lets nothing stay in its way.
+    /// [`sweep`](Self::sweep) reads ahead for it.
     pub fn note_probe(&mut self, from: Node, starts: bool) {
         let seekers = self.mail.seekers(from);
         *seekers = if starts { *seekers + 1 } else { *seekers - 1 };
@@ -61,7 +67,7 @@ impl Endpoint {
         from: Node,
         pattern: &Pattern,
     ) -> Result<Option<Envelope>, Cause> {
-        self.search(links, from, |endpoint| endpoint.mail.peek(pattern))
+        self.search(links, from, true, |endpoint| endpoint.mail.peek(pattern))
     }
 
     /// The header of the next eager message that the firmware's rule would take from `from`: the one
@@ -89,6 +95,7 @@ impl Endpoint {
                 let unclaimed = idle(self) && self.load(links, from) == Ok(true) && idle(self);
                 let current = self.peers[from].current.as_ref().filter(|_| unclaimed);
                 if !current.is_some_and(|(header, _)| Channel::Matched.carries(header))
+                    || !self.may_pass(from)
                     || self.hold_current(links, from) != Ok(true)
                 {
                     break;
@@ -99,11 +106,59 @@ impl Endpoint {
         moved
     }
 
+    /// Whether a posted receive or a probe has read as far ahead as it may on some link.
+    pub fn holds_back(&self) -> bool {
+        (0..self.peers.len()).any(|from| self.holds_back_from(from))
+    }
+
+    /// Doubles how far they may read on the link from `from`, which may be any node, if they have got that
+    /// far. Says whether they had.
+    pub fn widen(&mut self, from: Node) -> bool {
+        let mut widened = false;
+        for node in (0..self.peers.len()).filter(|&node| from == node || from == ANY_NODE) {
+            if self.holds_back_from(node) {
+                let held = &mut self.peers[node].held;
+                held.allowance = 2 * held.bytes.max(READ_AHEAD);
+                widened = true;
+            }
+        }
+        widened
+    }
+
+    /// Whether so much is held that no search goes on.
+    pub fn is_full(&self) -> bool {
+        self.held_bytes() >= MAX_SEARCHED_BYTES
+    }
+
+    /// Whether the link from `from` stands at a send that no receive has got and that cannot be held.
+    pub fn is_clogged(&self, from: Node) -> bool {
+        let is_send = |(header, _): &(Header, usize)| Channel::Matched.carries(header);
+        self.is_full()
+            && self.mail.reading[from] == 0
+            && self.peers[from].current.as_ref().is_some_and(is_send)
+    }
+
+    fn holds_back_from(&self, from: Node) -> bool {
+        self.mail.seeks(from) && self.peers[from].current.is_some() && !self.may_pass(from) && !self.is_full()
+    }
+
+    /// Whether a request or a probe may hold more from `from`.
+    pub(super) fn may_pass(&self, from: Node) -> bool {
+        let held = &self.peers[from].held;
+        match held.allowance {
+            0 if self.is_short_of_memory() => false,
+            0 => held.bytes < READ_AHEAD && self.held_bytes() < MAX_HELD_BYTES / 2,
+            allowance => held.bytes < allowance && !self.is_full(),
+        }
+    }
+
+    /// A search that is `bounded` holds only what [`may_pass`](Self::may_pass) allows.
     #[inline]
     fn search<L: Links + ?Sized>(
         &mut self,
         links: &mut L,
         from: Node,
+        bounded: bool,
         found: impl Fn(&mut Self) -> Option<Envelope>,
     ) -> Result<Option<Envelope>, Cause> {
         for _ in 0..TURNS {
@@ -113,7 +168,10 @@ impl Endpoint {
                 break;
             } else if let Some(envelope) = found(self) {
                 return Ok(Some(envelope));
-            } else if !self.hold_current(links, from)? {
+            } else if self.is_full()
+                || (bounded && !self.may_pass(from))
+                || !self.hold_current(links, from)?
+            {
                 break;
             }
         }

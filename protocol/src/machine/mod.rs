@@ -230,6 +230,13 @@ impl Machine {
             .map(|(_, (step, _))| step)
     }
 
+    /// Whether the call has sent or taken anything.
+    pub fn has_begun(&self) -> bool {
+        self.next_round > 1
+            || self.cursors.iter().any(|cursor| cursor.over || cursor.bytes > 0)
+            || self.send_blocked()
+    }
+
     /// The send that the call got, if it is a recv on the matched channel.
     #[inline]
     pub fn envelope(&self) -> Option<Envelope> {
