@@ -9,6 +9,7 @@ from ._native import ANY_SOURCE, TAG_ANY, Cluster, Request, SharedBuffer, Status
 from .calls import Calls, Streamed, Untyped
 from .communicator import Communicator, Listener, Stream, init, wait_all
 from .errors import (
+    CancelledError,
     ClosedError,
     ConfigError,
     Error,
@@ -24,6 +25,7 @@ __all__ = [
     "ANY_SOURCE",
     "TAG_ANY",
     "Calls",
+    "CancelledError",
     "ClosedError",
     "Cluster",
     "Communicator",

@@ -162,8 +162,8 @@ class Stream:
 
 
 def wait_all(requests: Iterable[Request]) -> list[Status | None]:
-    """Wait for each request in turn, and return what they return."""
-    return [request.wait() for request in requests]
+    """Wait for all under one deadline, and return what they return, or `None` for one that was cancelled."""
+    return _native.wait_all(list(requests))
 
 
 def _derived(handle: Handle) -> Communicator:

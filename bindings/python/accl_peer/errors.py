@@ -41,5 +41,9 @@ class ProtocolError(Error):
     """A peer broke the protocol."""
 
 
+class CancelledError(Error):
+    """The receive was taken back by its request's `cancel`. Nothing is poisoned."""
+
+
 class ClosedError(Error):
     """This rank has been closed."""

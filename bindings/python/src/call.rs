@@ -6,6 +6,7 @@ use pyo3::types::PyString;
 
 use crate::buffer::Operand;
 use crate::error::{invalid, named};
+use crate::wait::reducing;
 
 /// An optional argument of any type.
 pub type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
@@ -121,11 +122,13 @@ where
     P: for<'py> IntoPyObject<'py> + for<'py> FromPyObjectOwned<'py> + 'static,
 {
     Reduction::ordered(move |left, right| {
-        let result = Python::try_attach(|py| {
-            let function = function.bind(py);
-            let result = function.call1((to_python(left), to_python(right)));
-            let element = result.and_then(|result| result.extract::<P>().map_err(Into::into));
-            element.map_err(|error| error.write_unraisable(py, Some(function))).ok()
+        let result = reducing(|| {
+            Python::try_attach(|py| {
+                let function = function.bind(py);
+                let result = function.call1((to_python(left), to_python(right)));
+                let element = result.and_then(|result| result.extract::<P>().map_err(Into::into));
+                element.map_err(|error| error.write_unraisable(py, Some(function))).ok()
+            })
         });
         from_python(result.flatten().unwrap_or_else(|| std::panic::resume_unwind(Box::new(()))))
     })

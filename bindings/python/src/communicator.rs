@@ -116,8 +116,10 @@ impl Handle {
         Ok(status.map(Status::from))
     }
 
+    #[allow(clippy::too_many_arguments)]
     fn check(
         &self,
+        py: Python<'_>,
         op: &str,
         count: usize,
         dtype: &str,
@@ -125,10 +127,8 @@ impl Handle {
         function: &str,
         compressed: bool,
     ) -> PyResult<()> {
-        self.world()
-            .check(&call::described(op, count, dtype, rank, function, compressed)?)
-            .map(drop)
-            .map_err(raise)
+        let call = call::described(op, count, dtype, rank, function, compressed)?;
+        self.blocking(py, |world| world.check(&call).map(drop))
     }
 
     fn subset(

@@ -22,6 +22,7 @@ pub fn raise(error: impl Into<accl_peer::Error>) -> PyErr {
         ErrorKind::Mismatch => MismatchError::new_err,
         ErrorKind::Protocol => ProtocolError::new_err,
         ErrorKind::Closed => ClosedError::new_err,
+        ErrorKind::Cancelled => CancelledError::new_err,
         _ => Error::new_err,
     };
     new(error.to_string())
@@ -47,6 +48,7 @@ pub fn seconds(seconds: f64) -> PyResult<Duration> {
 }
 
 pyo3::import_exception!(accl_peer.errors, Error);
+pyo3::import_exception!(accl_peer.errors, CancelledError);
 pyo3::import_exception!(accl_peer.errors, ClosedError);
 pyo3::import_exception!(accl_peer.errors, ConfigError);
 pyo3::import_exception!(accl_peer.errors, InvalidError);

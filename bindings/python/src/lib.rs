@@ -21,7 +21,7 @@ mod _native {
     use crate::{
         buffer::SharedBuffer,
         communicator::Handle,
-        request::{Request, Status, wait_any, wait_some},
+        request::{Request, Status, wait_all, wait_any, wait_some},
         startup::{Cluster, Listener},
     };
 

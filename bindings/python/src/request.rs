@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use accl_peer::ErrorKind;
 use parking_lot::RwLock;
 use pyo3::prelude::*;
 
@@ -35,6 +36,14 @@ impl Request {
         self.settle(py, seconds(timeout)?)
     }
 
+    /// Takes back a receive that no send has matched, and says whether it did.
+    ///
+    /// If so, its buffer is untouched and `wait` raises `CancelledError`. Otherwise the call goes on.
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        let cancelled = waiting(py, || self.running.read_recursive().as_ref().map(Running::cancel))?;
+        Ok(cancelled.unwrap_or_else(|| self.is_cancelled()))
+    }
+
     /// The seconds from the call's issue to its end, once `wait` or `test` has seen it succeed.
     #[getter]
     fn duration(&self) -> Option<f64> {
@@ -43,6 +52,10 @@ impl Request {
 }
 
 impl Request {
+    fn is_cancelled(&self) -> bool {
+        matches!(self.outcome.get(), Some(Err(error)) if error.kind() == ErrorKind::Cancelled)
+    }
+
     /// Waits at most `limit`. If the call is then over, keeps its outcome and lets go of its buffers.
     fn settle(&self, py: Python<'_>, limit: Duration) -> PyResult<bool> {
         let (over, _buffers) = waiting(py, || {
@@ -69,6 +82,18 @@ impl Drop for Request {
     fn drop(&mut self) {
         self.running.get_mut().take().into_iter().for_each(drop_detached);
     }
+}
+
+/// Waits for all of `requests` under one deadline, and returns what their `wait` does, or `None` for one
+/// that was cancelled. It raises the failure of the first that has one.
+#[pyfunction]
+pub fn wait_all(py: Python<'_>, requests: Vec<Py<Request>>) -> PyResult<Vec<Option<Status>>> {
+    among(py, &requests, |running| accl_peer::wait_all(running))?;
+    let outcome = |request: &Request| {
+        request.settle(py, Duration::MAX)?;
+        if request.is_cancelled() { Ok(None) } else { request.wait(py) }
+    };
+    requests.iter().map(Py::get).map(outcome).collect()
 }
 
 /// Waits until one of `requests` is over, and returns its place; `None` if there is no request.

@@ -1,6 +1,5 @@
 """One torch collective, which may be several calls, and its tensors as their buffers."""
 
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -75,8 +74,7 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
-            deadline = time.monotonic() + timeout.total_seconds()
-            if not all(request.test(max(deadline - time.monotonic(), 0)) for request in self._requests):
+            if not all(request.test(timeout.total_seconds()) for request in self._requests):
                 raise TimedOutError(f"the call is not over after {timeout}")
         for request in self._requests:
             self._status = request.wait()
