@@ -139,7 +139,7 @@ impl Rank {
             ));
             return true;
         };
-        let mut buffers = Buffers { input, output, ..Buffers::default() };
+        let mut buffers = Buffers::new(input, output);
         let mut ports = Ports { group, endpoint, links: network };
         match machine.advance(&Plan::new(&roster, rank, *call), &mut ports, &mut buffers) {
             Ok(Progress::Done) => *current = None,

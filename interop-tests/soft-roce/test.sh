@@ -61,6 +61,7 @@ conform() {
 large() {
     local hosts=("$@") pids
     cluster "$@" >cluster.toml
+    printf '[rdma]\npartition_key = 0x7fff\nservice_level = 3\ntraffic_class = 106\n' >>cluster.toml
     for flags in "--schedule tuned --shared-buffers" "--schedule firmware --shared-buffers" "--schedule firmware"; do
         pids=()
         for rank in "${!hosts[@]}"; do
@@ -76,7 +77,7 @@ large() {
 refused() {
     local message=$1 status=0
     shift
-    "$@" "$accl" call barrier --cluster cluster.toml --rank 0 --transport verbs 2>error || status=$?
+    "$@" "$accl" call barrier --cluster cluster.toml --rank 0 --transport "${transport:-verbs}" 2>error || status=$?
     cat error
     ((status == 2)) && grep -qF "$message" error
 }
@@ -99,6 +100,11 @@ library=$(ldconfig -p | awk '/libibverbs.so.1 / { print $NF }')
 step "no library" refused "libibverbs.so.1 is not installed" hiding "$library" /dev/null
 step "no driver" refused "has no RDMA device" hiding /etc/libibverbs.d empty
 step "no locked memory" refused "may lock only 64 KiB" prlimit --memlock=65536 setpriv --bounding-set -ipc_lock
+printf '[rdma]\npartition_key = 0x8001\n' >>cluster.toml
+step "no such partition" refused "set partition_key to one of: 0xffff" env
+cluster 1 2 | sed '0,/"cpu"/! s/"cpu"/"fpga"/' >cluster.toml
+transport=roce step "a device takes the port" refused "the RDMA device rxe0 takes" env
+cluster 1 1 >cluster.toml
 printf '[rdma]\ndevice = "mlx5_0"\n' >>cluster.toml
 step "no such device" refused "rxe0 port 1 GID 1 (192.0.2.1, RoCE v2)" env
 echo "$passed passed, 0 failed"

@@ -157,7 +157,7 @@ fn run(call: Call, recorded: &CallRecord, ports: &mut Ports<'_, Stage>) -> Resul
     }
 
     let (plan, mut machine) = (Plan::new(&roster, rank, call), Machine::default());
-    let mut buffers = Buffers { input, output: &mut output, ..Buffers::default() };
+    let mut buffers = Buffers::new(input, &mut output);
     machine.start(&call, ports.group, ports.endpoint);
     while machine.advance(&plan, ports, &mut buffers).map_err(|failure| failure.to_string())?
         != Progress::Done

@@ -54,12 +54,15 @@ fn tshark_reads_valid_roce() {
     let tshark = |filter: &str, field: &str| {
         let mut command = tool("tshark");
         command.args(["-n", "-Y", filter, "-T", "fields", "-e", field, "-r"]).arg(file.path());
+        // Among CPU ranks, each takes packets at its own port (Q13).
+        command.args(["-o", "infiniband.rroce.port:5500"]);
         // It would guess that some payloads are of storage protocols.
         let guesses =
             ["iser", "nvme-rdma", "rpcordma", "smb_direct", "smc", "infiniband_sdp", "fcoib", "lnet"];
         let text = output(command.args(guesses.into_iter().flat_map(|name| ["--disable-protocol", name])));
         text.lines().map(String::from).collect::<std::collections::BTreeSet<_>>()
     };
+    assert_eq!(tshark("udp", "udp.dstport"), ["5500".into()].into());
     let opcodes = ["0", "1", "2", "4", "6", "7", "8", "10", "17"];
     assert_eq!(tshark("udp", "infiniband.bth.opcode"), opcodes.map(String::from).into());
     let valid = "infiniband.bth.p_key == 0xffff && infiniband.invariant.crc && udp.length & 3 == 0 && ip.flags.df == 1";

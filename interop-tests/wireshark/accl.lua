@@ -328,7 +328,8 @@ end
 
 local function dissect_udp(tvb, pinfo, tree)
     local key = flow_key(pinfo)
-    if pinfo.dst_port == ROCE_PORT or (is_roce(tvb, 0) and not is_header(tvb, 0) and pinfo.src == pinfo.dst) then
+    -- Among CPU ranks, RoCE goes to each rank's own port (Q13).
+    if pinfo.dst_port == ROCE_PORT or (is_roce(tvb, 0) and not is_header(tvb, 0) and not flows[key]) then
         return dissect_roce(tvb, pinfo, tree)
     elseif not (flows[key] or is_header(tvb, 0) or is_prefix(tvb, 0)) then
         return 0

@@ -60,6 +60,7 @@ pub use accl_protocol::faults::Refusal;
 pub use accl_protocol::group::{Sequence, Status};
 pub use accl_protocol::header::TAG_ANY;
 pub use accl_protocol::layout::Layout;
+pub use accl_protocol::machine::{View, ViewMut};
 pub use accl_protocol::schedule::Algorithm;
 pub use accl_protocol::settings::{Family, Fault, RankKind};
 pub use communicator::{Communicator, SubsetOptions};

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use accl_protocol::element::{DType, Element};
+use accl_protocol::machine::{View, ViewMut};
 
 use crate::SharedBuffer;
 
@@ -51,6 +52,8 @@ impl Borrowed for () {}
 pub enum Source<'a> {
     /// In memory, little-endian, at any alignment.
     Bytes(&'a [u8]),
+    /// Likewise, but only the elements that the call reads need be the caller's.
+    View(View<'a>),
     /// The next elements written to one of this rank's streams.
     Stream {
         /// The stream.
@@ -65,6 +68,8 @@ pub enum Source<'a> {
 pub enum Target<'a> {
     /// In memory, little-endian, at any alignment.
     Bytes(&'a mut [u8]),
+    /// Likewise, but only the elements that the call reads or writes need be the caller's.
+    View(ViewMut<'a>),
     /// One of this rank's streams, for its reader.
     Stream {
         /// The stream.
@@ -171,6 +176,7 @@ impl<L: Input, R: Input> Input for (L, R) {
     fn operand(&self) -> Option<(DType, &[u8])> {
         match self.1.source() {
             Source::Bytes(bytes) => Some((self.1.dtype()?, bytes)),
+            Source::View(view) => Some((self.1.dtype()?, view.get(0..view.size()))),
             Source::Stream { .. } => None,
         }
     }

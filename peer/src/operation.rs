@@ -116,10 +116,12 @@ impl<I: Input, O: Output> Operation<I, O> {
         let types = call.types;
         let (source, input) = match self.input.source() {
             Source::Bytes(bytes) => (None, bytes.len()),
+            Source::View(view) => (None, view.size()),
             Source::Stream { id, count } => (Some(id), count.saturating_mul(types.input.width())),
         };
         let (sink, output) = match self.output.target() {
             Target::Bytes(bytes) => (None, bytes.len()),
+            Target::View(view) => (None, view.view().size()),
             Target::Stream { id, count } => (Some(id), count.saturating_mul(types.output.width())),
         };
         let (reads, writes) = call.blocks(rank, size);
@@ -178,14 +180,18 @@ impl<I: Input, O: Output> Operation<I, O> {
         if let Some(Reduction { custom: Some(custom), .. }) = &self.custom {
             buffers.reduction = Some(&*custom.apply);
         }
-        if let Source::Bytes(bytes) = self.input.source() {
-            buffers.input = bytes;
+        match self.input.source() {
+            Source::Bytes(bytes) => buffers.input = bytes.into(),
+            Source::View(view) => buffers.input = view,
+            Source::Stream { .. } => {}
         }
         if let Some((_, bytes)) = self.input.operand() {
             buffers.operand = bytes;
         }
-        if let Target::Bytes(bytes) = self.output.target() {
-            buffers.output = bytes;
+        match self.output.target() {
+            Target::Bytes(bytes) => buffers.output = bytes.into(),
+            Target::View(view) => buffers.output = view,
+            Target::Stream { .. } => {}
         }
         buffers
     }

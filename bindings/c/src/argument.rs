@@ -74,7 +74,22 @@ pub(crate) fn region(data: *const u8, count: usize, width: usize, name: &str) ->
     let bytes = count.checked_mul(width).filter(fits);
     let bytes = bytes.ok_or_else(|| invalid(format_args!("`{name}` cannot be {count} elements long")))?;
     let start = if bytes == 0 { NonNull::dangling() } else { required(NonNull::new(data.cast_mut()), name)? };
-    Ok(NonNull::slice_from_raw_parts(start, bytes))
+    Ok(NonNull::slice_from_raw_parts(freeze(start), bytes))
+}
+
+/// Makes the compiler take whatever `start` reaches as initialised. It costs no instruction.
+///
+/// C passes outputs that it has never written, and inputs with padding. The hardware has some value for
+/// each such byte, and for all that the compiler knows, this code has stored it there. So no optimisation,
+/// even across the two languages, sees a slice of uninitialised memory.
+#[inline(always)]
+fn freeze(start: NonNull<u8>) -> NonNull<u8> {
+    #[cfg(not(miri))]
+    // SAFETY: it is only a comment.
+    unsafe {
+        std::arch::asm!("/* {} */", in(reg) start.as_ptr(), options(nostack, preserves_flags));
+    }
+    start
 }
 
 /// The caller's array, which may be null if it is empty.
@@ -85,8 +100,10 @@ pub(crate) fn region(data: *const u8, count: usize, width: usize, name: &str) ->
 pub(crate) unsafe fn array<'a, T>(data: *const T, count: usize, name: &str) -> Result<&'a [T]> {
     if region(data.cast(), count, size_of::<T>(), name)?.is_empty() {
         return Ok(&[]);
+    } else if !data.is_aligned() {
+        return Err(invalid(format_args!("`{name}` is not aligned for its type")));
     }
-    // SAFETY: it is not null, and the rest is the caller's promise.
+    // SAFETY: it is aligned, initialised and not null, and the rest is the caller's promise.
     Ok(unsafe { std::slice::from_raw_parts(data, count) })
 }
 
@@ -105,12 +122,14 @@ pub(crate) unsafe fn string<'a>(text: *const c_char, name: &str) -> Result<&'a C
 ///
 /// Unless null, `text` has room for `capacity` bytes.
 pub(crate) unsafe fn print(value: impl Display, text: *mut c_char, capacity: usize) -> Result<usize> {
-    // SAFETY: the caller's promise.
-    let (text, value) = (unsafe { region(text.cast(), capacity, 1, "text")?.as_mut() }, value.to_string());
+    let (text, value) = (region(text.cast(), capacity, 1, "text")?.cast::<u8>(), value.to_string());
     if let Some(room) = capacity.checked_sub(1) {
         let kept = value.len().min(room);
-        text[..kept].copy_from_slice(&value.as_bytes()[..kept]);
-        text[kept] = 0;
+        // SAFETY: the caller's promise, and `kept` is less than `capacity`.
+        unsafe {
+            text.as_ptr().copy_from_nonoverlapping(value.as_ptr(), kept);
+            text.add(kept).write(0);
+        }
     }
     Ok(value.len())
 }

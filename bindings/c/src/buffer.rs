@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::NonNull;
 
-use accl_peer::{DType, Input, Layout, Output, SharedBuffer, Source, Target};
+use accl_peer::{DType, Input, Layout, Output, SharedBuffer, Source, Target, View, ViewMut};
 
 use crate::argument::{array, create, number, region, required};
 use crate::communicator::{accl_comm, communicator};
@@ -68,25 +69,55 @@ unsafe impl Send for Operand {}
 impl Operand {
     /// # Safety
     ///
-    /// Unless null, `data` holds `count` elements for as long as the operand lives. Nothing else
-    /// writes to them meanwhile, or reads them if it is used as an output.
+    /// Unless null, `data` holds those of `count` elements that the call uses, until it is over. Nothing
+    /// else writes to them meanwhile, or reads those that the call writes.
     #[inline]
     pub unsafe fn memory(data: *const c_void, count: usize, dtype: DType, name: &str) -> Result<Self> {
         Ok(Self { dtype, memory: region(data.cast(), count, dtype.width(), name)?, stream: None })
     }
 
-    /// Fails if this output has a byte in common with `input`.
+    /// Fails if this output has a byte in common with `input`. Where `layouts`, of the input and of
+    /// the output, have blocks, only those count.
     #[inline]
-    pub fn check_apart(&self, input: &Self) -> Result<()> {
-        let [(start, end), (other_start, other_end)] = [self.memory, input.memory]
-            .map(|memory| (memory.addr().get(), memory.addr().get() + memory.len()));
-        if start.max(other_start) < end.min(other_end) {
+    pub fn check_apart(&self, input: &Self, layouts: &[Option<Layout>; 2]) -> Result<()> {
+        if intersect(&self.span(), &input.span()) { self.check_blocks_apart(input, layouts) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn check_blocks_apart(&self, input: &Self, [reads, writes]: &[Option<Layout>; 2]) -> Result<()> {
+        let mut written = self.blocks(writes.as_ref());
+        written.sort_unstable_by_key(|block| block.start);
+        // Written blocks that overlap each other are refused later.
+        let is_written = |read: &Range<usize>| {
+            let next = written.partition_point(|block| block.end <= read.start);
+            written.get(next).is_some_and(|block| intersect(block, read))
+        };
+        if input.blocks(reads.as_ref()).iter().any(is_written) {
             return Err(invalid(
                 "the output overlaps an input; a collective with one buffer takes ACCL_IN_PLACE",
             ));
         }
         Ok(())
     }
+
+    /// The addresses of its blocks that are not empty. It reaches to the end of the last.
+    fn blocks(&self, layout: Option<&Layout>) -> Vec<Range<usize>> {
+        let Some(layout) = layout else { return vec![self.span()] };
+        let address = |element: usize| self.span().start + element * self.dtype.width();
+        let blocks = (0..layout.ranks()).map(|rank| layout.block(rank)).filter(|(_, len)| *len > 0);
+        blocks.map(|(start, len)| address(start)..address(start + len)).collect()
+    }
+
+    #[inline]
+    fn span(&self) -> Range<usize> {
+        let start = self.memory.addr().get();
+        start..start + self.memory.len()
+    }
+}
+
+#[inline]
+fn intersect(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start.max(other.start) < one.end.min(other.end)
 }
 
 impl accl_buffer {
@@ -136,7 +167,7 @@ impl Input for Operand {
         match self.stream {
             Some((id, count)) => Source::Stream { id, count },
             // SAFETY: promised when it was made.
-            None => Source::Bytes(unsafe { self.memory.as_ref() }),
+            None => Source::View(unsafe { View::from_raw(self.memory) }),
         }
     }
 }
@@ -152,7 +183,7 @@ impl Output for Operand {
         match self.stream {
             Some((id, count)) => Target::Stream { id, count },
             // SAFETY: promised when it was made.
-            None => Target::Bytes(unsafe { self.memory.as_mut() }),
+            None => Target::View(unsafe { ViewMut::from_raw(self.memory) }),
         }
     }
 }

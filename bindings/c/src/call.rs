@@ -140,7 +140,7 @@ pub unsafe extern "C" fn accl_sendrecv(
         let memory = |data, count, name| unsafe { Operand::memory(data, count, dtype, name) };
         let (input, mut output) =
             (memory(input, send_count, "input")?, memory(output, recv_count, "output")?);
-        output.check_apart(&input)?;
+        output.check_apart(&input, &[None, None])?;
         let (to, from) = ((number(to, "rank")?, send_tag), (source(from)?, recv_tag));
         offer(status, communicator(comm)?.sendrecv(input, to, &mut output, from)?.into());
         Ok(())
@@ -163,7 +163,9 @@ impl accl_call {
     #[inline(always)]
     unsafe fn prepare(&self, comm: &Communicator) -> Result<(Call, Inputs, Operand, Extras<'_>)> {
         // SAFETY: the caller's promise.
-        let (call, reduction) = unsafe { (self.call()?, self.reduction.as_ref()) };
+        let call = unsafe { self.call() }?;
+        // SAFETY: likewise. A call that does not reduce may have anything there.
+        let reduction = if call.op.reduces() { unsafe { self.reduction.as_ref() } } else { None };
         let (mut reads, mut writes) = call.lengths(comm.rank(), comm.size());
         let mut layouts = [None, None];
         if call.op.is_varied() {
@@ -192,19 +194,14 @@ impl accl_call {
                 self.output.operand(writes, call.types.output, "output")?,
             )
         };
-        output.check_apart(&input)?;
-        output.check_apart(&operand)?;
-        Ok((
-            call,
-            (input, operand),
-            output,
-            Extras { layouts, reduction: reduction.filter(|_| call.op.reduces()) },
-        ))
+        output.check_apart(&input, &layouts)?;
+        output.check_apart(&operand, &[None, None])?;
+        Ok((call, (input, operand), output, Extras { layouts, reduction }))
     }
 
     /// # Safety
     ///
-    /// `reduction` is null or valid.
+    /// In a call that reduces, `reduction` is null or valid.
     #[inline(always)]
     unsafe fn call(&self) -> Result<Call> {
         let op = variant(self.op, "accl_op", Op::from_repr)?;

@@ -16,9 +16,9 @@ pub struct accl_chunk {
     /// The sender's world rank.
     pub sender: c_int,
     /// The payload.
-    pub data: *mut u8,
+    data: *mut u8,
     /// Its length.
-    pub bytes: usize,
+    bytes: usize,
 }
 
 /// Appends to the source of stream `id`, which calls with a streamed input read. It never blocks.
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn accl_stream_read(
     sender: Option<&mut MaybeUninit<c_int>>,
 ) -> accl_error {
     guard(|| {
-        // SAFETY: the header asks for room for that many bytes.
+        // SAFETY: the header asks for room for that many bytes, which `region` makes initialised.
         let data = unsafe { region(data.cast(), bytes, 1, "data")?.as_mut() };
         offer(sender, stream(comm, id)?.read_bytes(data)? as c_int);
         Ok(())

@@ -55,6 +55,12 @@ fn every_call_works_from_c() {
     assert_eq!(run(&mut Command::new(compile("tests/calls.c", &folder))), "passed\n");
 }
 
+#[test]
+fn a_call_uses_only_its_own_blocks() {
+    let folder = tempdir().unwrap();
+    assert_eq!(run(&mut Command::new(compile("tests/memory.c", &folder))), "passed\n");
+}
+
 fn enumeration(name: &str, prefix: &str, values: impl Iterator<Item = (impl Display, u8)>) -> String {
     let lines: Vec<_> = values
         .map(|(name, value)| format!("    {prefix}_{} = {value},\n", name.to_string().to_uppercase()))

@@ -65,12 +65,14 @@ struct Write {
     stated: Option<u32>,
 }
 
-/// Whether a datagram is RoCE. Ranks that share an IP address take it at their own ports (Q13).
+/// Whether a datagram is RoCE. CPU ranks without cards take it at their own ports (Q13).
 pub fn carries(packet: &Packet<'_>) -> bool {
     let bytes = packet.payload.seen;
     let has_header = matches!(bytes, [..32, flags, 0xff, 0xff, 0, ..] if flags & 0xcf == 0);
     packet.to.port() == ROCE_PORT
-        || (has_header && packet.from.ip() == packet.to.ip() && guess::header(bytes).is_none())
+        || (has_header
+            && (packet.from.ip() == packet.to.ip() || !packet.payload.is_whole())
+            && guess::header(bytes).is_none())
         || (has_header
             && is_intact(packet, Span::whole(&bytes[..first_len(packet.payload).min(bytes.len())]))
                 == Some(true))

@@ -115,9 +115,8 @@ fn pester(job: &Job, from: &Host) -> Vec<Box<dyn Write + Send>> {
     let from = if transport == Shm { job.host(0) } else { from };
     from.enter(|| {
         if !matches!(transport, Shm | Auto | Tcp) {
-            let to = if transport == Roce { SocketAddr::new(address.ip(), 4791) } else { address };
             let socket = UdpSocket::bind((from.ip, 0)).unwrap();
-            texts().for_each(|text| _ = socket.send_to(text, to).unwrap());
+            texts().for_each(|text| _ = socket.send_to(text, address).unwrap());
         }
         if !matches!(transport, Shm | Auto | Tcp | Roce) {
             return Vec::new();

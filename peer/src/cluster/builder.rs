@@ -122,6 +122,12 @@ settings! {
         device_port: u8,
         /// Sets [`Rdma::gid_index`].
         gid_index: u8,
+        /// Sets [`Rdma::partition_key`].
+        partition_key: u16,
+        /// Sets [`Rdma::service_level`].
+        service_level: u8,
+        /// Sets [`Rdma::traffic_class`].
+        traffic_class: u8,
         /// Sets [`Rdma::window_size`].
         window_size: usize,
     }
@@ -275,6 +281,9 @@ impl ClusterBuilder {
             device: self.device.clone(),
             port: self.device_port,
             gid_index: self.gid_index,
+            partition_key: self.partition_key,
+            service_level: self.service_level.unwrap_or(base.service_level),
+            traffic_class: self.traffic_class.unwrap_or(base.traffic_class),
             window_size: self.window_size.unwrap_or(base.window_size),
         }
     }

@@ -85,6 +85,9 @@ dialect = "standard"
 device = "mlx5_0"
 port = 2
 gid_index = 3
+partition_key = 0x8001
+service_level = 5
+traffic_class = 106
 window_size = 11
 
 [[rank]]
@@ -113,6 +116,9 @@ fn mistakes_in_a_file_name_their_line() {
         ("pacing_rate = 10", "pacing_rate is 10 bits a second"),
         ("gid_index = 3", "line 1: gid_index belongs under [rdma]"),
         ("[rdma]\ngid_index = 256", "line 2: gid_index: 256 is above 255"),
+        ("[rdma]\npartition_key = 0x10000", "is not a key of 16 bits"),
+        ("[rdma]\npartition_key = '0x8000'", "partition 0, which is invalid"),
+        ("[rdma]\nservice_level = 16", "must be at most 15"),
         ("[rdma]\nport = 0", "ports count from 1"),
         ("[rdma]\nwindow_size = '2G'", "must be from 1 byte to 1G"),
         ("rx_buffer_size = 64", "line 1: rx_buffer_size belongs under [firmware]"),

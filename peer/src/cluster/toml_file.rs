@@ -96,6 +96,9 @@ impl fmt::Display for Written<'_> {
             device.iter().try_for_each(|device| writeln!(f, "device = {device}"))?;
             rdma.port.iter().try_for_each(|port| writeln!(f, "port = {port}"))?;
             rdma.gid_index.iter().try_for_each(|index| writeln!(f, "gid_index = {index}"))?;
+            rdma.partition_key.iter().try_for_each(|key| writeln!(f, "partition_key = {key:#06x}"))?;
+            writeln!(f, "service_level = {}", rdma.service_level)?;
+            writeln!(f, "traffic_class = {}", rdma.traffic_class)?;
             writeln!(f, "window_size = {}", rdma.window_size)?;
         }
         for entry in ranks {
@@ -151,8 +154,19 @@ const FIRMWARE: Section = Section {
     ],
 };
 
-const RDMA: Section =
-    Section { place: "under [rdma]", keys: &["dialect", "device", "port", "gid_index", "window_size"] };
+const RDMA: Section = Section {
+    place: "under [rdma]",
+    keys: &[
+        "dialect",
+        "device",
+        "port",
+        "gid_index",
+        "partition_key",
+        "service_level",
+        "traffic_class",
+        "window_size",
+    ],
+};
 
 const RANK: Section = Section { place: "under a [[rank]]", keys: &["kind", "address", "max_segment_size"] };
 
@@ -187,6 +201,9 @@ fn read_rdma(table: &Item, settings: &mut ClusterBuilder) -> Result<(), ClusterE
             "device" => settings.device = Some(item.read(|text| Ok(text.trim().to_owned()))?),
             "port" => settings.device_port = Some(item.read(small)?),
             "gid_index" => settings.gid_index = Some(item.read(small)?),
+            "partition_key" => settings.partition_key = Some(item.read(partition_key)?),
+            "service_level" => settings.service_level = Some(item.read(small)?),
+            "traffic_class" => settings.traffic_class = Some(item.read(small)?),
             "window_size" => settings.window_size = Some(item.read(size)?),
             _ => return Err(item.unknown(&RDMA)),
         }
@@ -225,6 +242,12 @@ fn read_rank(table: &Item, resolver: &mut Resolver) -> Result<Entry, ClusterErro
 
 fn count(text: &str) -> Result<usize, String> {
     text.trim().parse().map_err(|_| format!("{} is not a count", values::quoted(text)))
+}
+
+/// Tools show these in hexadecimal, which TOML takes as a number, and this also within quotes.
+fn partition_key(text: &str) -> Result<u16, String> {
+    let key = text.trim().strip_prefix("0x").map_or(text.trim().parse(), |hex| u16::from_str_radix(hex, 16));
+    key.map_err(|_| format!("{} is not a key of 16 bits, such as 0x8001", values::quoted(text)))
 }
 
 fn switch(text: &str) -> Result<bool, String> {

@@ -125,6 +125,15 @@ fn firmware(cluster: &Cluster) -> Result<(), String> {
 fn rdma(rdma: &Rdma) -> Result<(), String> {
     require!(rdma.port != Some(0), "port is 0, but a device's ports count from 1")?;
     require!(
+        !matches!(rdma.partition_key, Some(0 | 0x8000)),
+        "partition_key names partition 0, which is invalid"
+    )?;
+    require!(
+        rdma.service_level <= Rdma::MAX_SERVICE_LEVEL,
+        "service_level ({}) must be at most 15",
+        rdma.service_level
+    )?;
+    require!(
         (1..=Rdma::MAX_WINDOW_SIZE).contains(&rdma.window_size),
         "window_size ({}) must be from 1 byte to 1G",
         rdma.window_size

@@ -251,7 +251,7 @@ impl Run {
                 machine
             }
         };
-        let mut buffers = Buffers { output: &mut *buffers.output, ..*buffers };
+        let mut buffers = Buffers { output: buffers.output.reborrow(), ..*buffers };
         if let Some(staging) = &mut self.staging {
             staging.replace(&mut buffers);
         }

@@ -36,10 +36,10 @@ impl Staging {
     /// Puts these buffers in the place of the caller's.
     pub fn replace<'a>(&'a mut self, buffers: &mut Buffers<'a>) {
         if self.source.is_some() {
-            buffers.input = &self.input;
+            buffers.input = self.input.as_slice().into();
         }
         if self.sink.is_some() {
-            buffers.output = &mut self.output;
+            buffers.output = self.output.as_mut_slice().into();
         }
     }
 

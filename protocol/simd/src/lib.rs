@@ -1,11 +1,14 @@
-//! The vector instructions behind reductions, chosen at run time.
+//! The vector instructions behind reductions, chosen at run time, and views of a caller's memory.
 //!
 //! They need `unsafe`, which the protocol crate forbids, so they live here. Elements are
 //! little-endian and need no alignment.
 
 mod portable;
+mod view;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+
+pub use view::{View, ViewMut};
 
 /// The two sides of `out = left ∘ right`, each as long as `out`.
 #[derive(Clone, Copy, Debug)]

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use accl_simd::{View, ViewMut};
+
 use crate::arithmetic::{Arithmetic, Operands, Source};
 use crate::call::Types;
 use crate::element::DType;
@@ -14,19 +16,26 @@ pub type CustomReduction<'a> = &'a (dyn Fn(&mut [u8], Operands<'_>) + Sync);
 #[derive(Default)]
 pub struct Buffers<'a> {
     /// What the call reads; empty if it is in place.
-    pub input: &'a [u8],
+    pub input: View<'a>,
     /// The second operand of a combine.
     pub operand: &'a [u8],
     /// What the call writes.
-    pub output: &'a mut [u8],
+    pub output: ViewMut<'a>,
     /// Replaces the call's function, in a call with no compression.
     pub reduction: Option<CustomReduction<'a>>,
 }
 
+impl<'a> Buffers<'a> {
+    /// Those of a call with one input and a built-in function.
+    pub fn new(input: &'a [u8], output: &'a mut [u8]) -> Self {
+        Self { input: input.into(), output: output.into(), ..Self::default() }
+    }
+}
+
 pub(super) struct Memory<'a> {
-    pub input: &'a [u8],
+    pub input: View<'a>,
     pub operand: &'a [u8],
-    pub output: &'a mut [u8],
+    pub output: ViewMut<'a>,
     pub scratch: &'a mut [u8],
     pub reduction: Option<CustomReduction<'a>>,
     pub types: Types,
@@ -50,17 +59,21 @@ impl Memory<'_> {
     pub fn bytes(&self, place: Place, len: usize) -> &[u8] {
         let buffer = match place.buffer {
             Buffer::Input => self.input,
-            Buffer::Operand => self.operand,
-            Buffer::Output => &*self.output,
-            Buffer::Scratch => &*self.scratch,
+            Buffer::Operand => self.operand.into(),
+            Buffer::Output => self.output.view(),
+            Buffer::Scratch => View::from(&*self.scratch),
         };
-        &buffer[self.range(place, len)]
+        buffer.get(self.range(place, len))
     }
 
     #[inline]
     pub fn bytes_mut(&mut self, place: Place, len: usize) -> &mut [u8] {
         let range = self.range(place, len);
-        if place.buffer == Buffer::Scratch { &mut self.scratch[range] } else { &mut self.output[range] }
+        if place.buffer == Buffer::Scratch {
+            &mut self.scratch[range]
+        } else {
+            self.output.reborrow().split(range).1
+        }
     }
 
     pub fn copy(&mut self, from: Place, into: Place, len: usize) {
@@ -107,20 +120,19 @@ impl Memory<'_> {
         let target = self.range(into, len);
         let sources = sources.map(|place| (place, self.dtype(place), self.range(place, len)));
         let (written, other) = match into.buffer {
-            Buffer::Scratch => (&mut *self.scratch, &*self.output),
-            _ => (&mut *self.output, &*self.scratch),
+            Buffer::Scratch => (ViewMut::from(&mut *self.scratch), self.output.view()),
+            _ => (self.output.reborrow(), View::from(&*self.scratch)),
         };
-        let (before, rest) = written.split_at_mut(target.start);
-        let (out, after) = rest.split_at_mut(target.len());
-        let (input, operand, before, after) = (self.input, self.operand, &*before, &*after);
+        let (before, out, after) = written.split(target.clone());
+        let (input, operand) = (self.input, self.operand);
         let sources = sources.map(|(place, dtype, range)| {
             let bytes = match place.buffer {
                 _ if place == into => None,
-                Buffer::Input => Some(&input[range]),
+                Buffer::Input => Some(input.get(range)),
                 Buffer::Operand => Some(&operand[range]),
-                buffer if buffer != into.buffer => Some(&other[range]),
-                _ if place.at < into.at => Some(&before[range]),
-                _ => Some(&after[range.start - target.end..][..range.len()]),
+                buffer if buffer != into.buffer => Some(other.get(range)),
+                _ if place.at < into.at => Some(before.get(range)),
+                _ => Some(after.get(range.start - target.end..range.end - target.end)),
             };
             Source { bytes, dtype }
         });

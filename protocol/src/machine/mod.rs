@@ -7,6 +7,7 @@ mod script;
 
 use std::num::NonZeroU64;
 
+pub use accl_simd::{View, ViewMut};
 use memory::Memory;
 pub use memory::{Buffers, CustomReduction};
 use script::Scripts;
@@ -311,10 +312,10 @@ impl Machine {
         self.pass += 1;
         let rounding = ports.group.roster.firmware().f16_rounding;
         let memory = Memory {
-            streaming: buffers.output.len() >= MIN_STREAMED_BYTES && ports.group.roster.in_memory(),
+            streaming: buffers.output.view().size() >= MIN_STREAMED_BYTES && ports.group.roster.in_memory(),
             input: buffers.input,
             operand: buffers.operand,
-            output: buffers.output,
+            output: buffers.output.reborrow(),
             scratch: &mut self.scratch,
             reduction: buffers.reduction,
             types: call.types,

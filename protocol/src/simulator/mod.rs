@@ -142,7 +142,7 @@ impl<'a, S: Schedule> Simulation<'a, S> {
         let jobs = parts.clone().zip(&mut memory).map(|((rank, schedule), [input, operand, output])| Job {
             rank,
             schedule,
-            buffers: Buffers { input, operand, output, reduction: Some(&reduction) },
+            buffers: Buffers { operand, reduction: Some(&reduction), ..Buffers::new(input, output) },
         });
         let wire = self.parts.iter().flatten().next().map_or(LABEL, |part| part.call().types.wire.width());
         let mut world = World::for_labels(roster, seed, grain * wire);

@@ -10,7 +10,7 @@ use crate::Rank;
 use crate::endpoint::{Endpoint, Streams};
 use crate::group::{Group, Sequence};
 use crate::header::Header;
-use crate::machine::{Buffers, Machine, Ports, Progress};
+use crate::machine::{Buffers, Machine, Ports, Progress, View};
 use crate::roster::{Roster, Seat};
 use crate::schedule::Schedule;
 use crate::settings::RankKind;
@@ -199,12 +199,14 @@ impl World {
     /// Checks that what the last turn read of other ranks' loans is still in their memory.
     fn audit<S>(&mut self, queues: &[VecDeque<Job<'_, S>>]) -> Result<(), Flaw> {
         for Loan { from, to, address, bytes } in self.network.loans.drain(..) {
-            let holds = |memory: &[u8]| {
-                let rest = address.checked_sub(memory.as_ptr().addr()).and_then(|at| memory.get(at..));
-                rest.is_some_and(|rest| rest.starts_with(&bytes))
+            let holds = |memory: View<'_>| {
+                let range = address.checked_sub(memory.address()).map(|at| at..at + bytes.len());
+                range.is_some_and(|range| range.end <= memory.size() && memory.get(range) == bytes)
             };
             let kept = queues[from].front().is_some_and(|Job { buffers, .. }| {
-                [buffers.input, buffers.output, self.players[from].machine.scratch()].into_iter().any(holds)
+                [buffers.input, buffers.output.view(), self.players[from].machine.scratch().into()]
+                    .into_iter()
+                    .any(holds)
             });
             if !kept {
                 return Err(Flaw::FalseHint { from, to, hint: "stable" });

@@ -44,11 +44,7 @@ fn run(setup: &Setup, world: &mut World, cases: &[Case], rng: &mut Rng) {
     let jobs = parts().zip(&mut memory).map(|(((reference, forced), rank), (input, output, shift))| {
         let (mut schedule, len) = (Plan::new(&roster, rank, reference.call), output.len() - MARGIN);
         schedule.algorithm = forced.unwrap_or(schedule.algorithm);
-        let buffers = Buffers {
-            input: &input[shift[0]..],
-            output: &mut output[shift[1]..][..len],
-            ..Buffers::default()
-        };
+        let buffers = Buffers::new(&input[shift[0]..], &mut output[shift[1]..][..len]);
         Job { rank, schedule, buffers }
     });
     let calls: Vec<_> = cases.iter().map(|(reference, forced)| (reference.call, forced)).collect();
@@ -215,7 +211,7 @@ fn large_tuned_calls_do_not_deadlock() {
             let jobs = outputs[..size].iter_mut().enumerate().map(|(rank, output)| {
                 let (reads, writes) = call.lengths(rank, size);
                 let (input, output) = (&input[..reads * 4], &mut output[..writes * 4]);
-                let buffers = Buffers { input, output, ..Buffers::default() };
+                let buffers = Buffers::new(input, output);
                 Job { rank, schedule: Plan::new(&roster, rank, call), buffers }
             });
             assert_eq!(World::new(&roster, seed).run(jobs), Ok(()), "{call} {setup:?}");

@@ -28,7 +28,7 @@ fn outcome(setup: &Setup, calls: &[(usize, Call)], messages: &[Header], seed: u6
     let jobs = calls.iter().zip(&mut memory).map(|(&(rank, call), (input, output))| Job {
         rank,
         schedule: Plan::new(&roster, rank, call),
-        buffers: Buffers { input, output, ..Buffers::default() },
+        buffers: Buffers::new(input, output),
     });
     world.run(jobs).map_err(|finding| finding.flaw)
 }

@@ -72,6 +72,9 @@ impl<C: Connections> Listening for Starting<C> {
                 }
             })
         };
+        if exchange(&vec![&[u8::from(C::IS_CARD)][..]; cpus.len()])?.iter().any(|is_card| *is_card == [1]) {
+            connections.expect_card()?;
+        }
         let ours: Vec<_> = cpus.iter().map(|&node| connections.describe(node)).collect();
         let theirs = exchange(&ours.iter().map(IntoBytes::as_bytes).collect::<Vec<_>>())?;
         for (&node, bytes) in cpus.iter().zip(theirs) {
@@ -132,6 +135,10 @@ impl<C: Connections> Links for Rdma<C> {
 
     fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
         self.open(from)?.consume(from, len)
+    }
+
+    fn read(&mut self, from: Node, into: &mut [u8]) -> Result<usize, LinkError> {
+        self.open(from)?.read(from, into)
     }
 }
 

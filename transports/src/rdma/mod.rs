@@ -16,8 +16,8 @@ pub(crate) use self::life::listen;
 pub(crate) use self::operation::{Operation, Peer, send_len};
 pub use self::queue_pair::ENDPOINT_BYTES;
 pub(crate) use self::queue_pair::{QueuePair, ROCE_PORT};
-use crate::Watch;
 use crate::shm::Arena;
+use crate::{StartError, Watch};
 
 /// The largest SEND between CPU ranks, which is what a card's receive buffer must hold (Q14).
 pub(crate) const MAX_SEND: usize = 32 << 10;
@@ -39,6 +39,12 @@ pub struct Settings {
     pub port: Option<u8>,
     /// For `verbs`: the entry in the port's GID table.
     pub gid_index: Option<u8>,
+    /// For `verbs`: the partition, whatever the bit for full membership. By default, the port's first.
+    pub partition_key: Option<u16>,
+    /// For `verbs`: the service level, up to [`MAX_SERVICE_LEVEL`](Self::MAX_SERVICE_LEVEL).
+    pub service_level: u8,
+    /// For `verbs`: the traffic class, which on RoCE v2 is IP's type of service.
+    pub traffic_class: u8,
     /// For `verbs`: the bytes of registered memory that each other rank can write to.
     pub window_size: usize,
 }
@@ -46,11 +52,23 @@ pub struct Settings {
 impl Settings {
     /// The largest [`window_size`](Self::window_size).
     pub const MAX_WINDOW_SIZE: usize = 1 << 30;
+
+    /// The largest [`service_level`](Self::service_level).
+    pub const MAX_SERVICE_LEVEL: u8 = 15;
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { dialect: Dialect::Coyote, device: None, port: None, gid_index: None, window_size: 1 << 20 }
+        Self {
+            dialect: Dialect::Coyote,
+            device: None,
+            port: None,
+            gid_index: None,
+            partition_key: None,
+            service_level: 0,
+            traffic_class: 0,
+            window_size: 1 << 20,
+        }
     }
 }
 
@@ -66,6 +84,14 @@ pub enum Dialect {
 
 /// A reliable connection to each other rank.
 pub(crate) trait Connections: Links + Send + 'static {
+    /// Whether it sends only to RoCE's own UDP port.
+    const IS_CARD: bool;
+
+    /// Prepares for a CPU rank that is a card, before any is described or joined.
+    fn expect_card(&mut self) -> Result<(), StartError> {
+        Ok(())
+    }
+
     /// This rank's end of the connection to `node`.
     fn describe(&mut self, node: Node) -> QueuePair;
 

@@ -13,6 +13,9 @@ pub const ENDPOINT_BYTES: usize = size_of::<Record>();
 /// The UDP port of RoCE v2.
 pub const ROCE_PORT: u16 = 4791;
 
+/// The bit of a partition key that marks a full member. The others name the partition.
+pub const FULL_MEMBER: u16 = 1 << 15;
+
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 const NUMBERS: u32 = 1 << 24;
 
@@ -32,7 +35,8 @@ pub(crate) struct QueuePair {
     pub udp_port: u16,
     /// Its port's address on InfiniBand. Zero on Ethernet.
     pub lid: u16,
-    pub reserved: u32,
+    pub partition_key: u16,
+    pub reserved: u16,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -61,8 +65,21 @@ impl QueuePair {
             mtu: MAX_PACKET as u32,
             udp_port: ROCE_PORT,
             lid: 0,
+            partition_key: u16::MAX,
             reserved: 0,
         }
+    }
+
+    /// Fails if either end would drop the other's packets for their partition key.
+    pub fn check_partition(&self, theirs: &Self) -> Result<(), String> {
+        let (ours, theirs) = (self.partition_key, theirs.partition_key);
+        if ours | FULL_MEMBER == theirs | FULL_MEMBER && (ours | theirs) & FULL_MEMBER != 0 {
+            return Ok(());
+        }
+        Err(format!(
+            "its partition key is {theirs:#06x} and this rank's {ours:#06x}; set partition_key under [rdma] to a \
+             partition of both, in which at least one is a full member"
+        ))
     }
 
     /// Reads what a CPU rank sent.
@@ -99,5 +116,20 @@ impl QueuePair {
             gid: [digits; 4],
             nul_and_padding: [0; 4],
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ends_need_one_partition_and_a_full_member() {
+        let end = |partition_key| QueuePair { partition_key, ..QueuePair::new(Ipv6Addr::LOCALHOST, 1, 1) };
+        for (ours, theirs, fits) in
+            [(0xffff, 0x7fff, true), (0x8001, 0x8001, true), (1, 1, false), (0x8001, 0xffff, false)]
+        {
+            assert_eq!(end(ours).check_partition(&end(theirs)).is_ok(), fits, "{ours:x} and {theirs:x}");
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! RoCE v2 over an ordinary UDP socket, with FPGAs, RDMA cards and other CPU ranks (Q1 to Q16).
 
+mod claim;
 mod connection;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -20,6 +21,7 @@ use accl_protocol::header::Header;
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
 use accl_protocol::settings::RankKind;
 
+use self::claim::claim;
 use self::connection::Connection;
 use self::icrc::{Flow, HEADERS};
 use self::link::Link;
@@ -46,8 +48,8 @@ const READS: usize = 64;
 ///
 /// # Errors
 ///
-/// [`StartError::Unusable`] if the address is not this host's, is in use or is IPv6, or if the route
-/// to an FPGA cannot carry its packets.
+/// [`StartError::Unusable`] if the address is not this host's, is in use or is IPv6, if the route to an
+/// FPGA cannot carry its packets, or if an RDMA device would take those.
 pub fn listen(network: &Network, settings: &Settings) -> Result<Box<dyn Listening>, StartError> {
     rdma::listen(network, || Roce::open(network, settings.dialect))
 }
@@ -72,7 +74,7 @@ struct Roce {
 
 impl Roce {
     fn open(network: &Network, dialect: Dialect) -> Result<Self, StartError> {
-        let (port, address) = claim(network)?;
+        let (port, address) = claim(network, network.others(RankKind::Fpga).next().map(|_| "FPGAs"))?;
         let mut ends = Vec::new();
         for (node, member) in network.members.iter().enumerate() {
             let route = network.mtu(node)?;
@@ -224,6 +226,18 @@ impl Links for Roce {
 }
 
 impl Connections for Roce {
+    const IS_CARD: bool = false;
+
+    fn expect_card(&mut self) -> Result<(), StartError> {
+        if self.address.port() != ROCE_PORT {
+            (self.port, self.address) = claim(&self.network, Some("the cards of `verbs` ranks"))?;
+            for (end, _) in &mut self.ends {
+                end.udp_port = ROCE_PORT;
+            }
+        }
+        Ok(())
+    }
+
     fn describe(&mut self, node: Node) -> QueuePair {
         self.ends[node].1 = true;
         self.ends[node].0
@@ -235,6 +249,7 @@ impl Connections for Roce {
             SocketAddr::V4(to) if theirs.gid == to.ip().to_ipv6_mapped().octets() => to,
             _ => return Err("its card's GID is not this IPv4 address, so only a card can reach it".into()),
         };
+        own.check_partition(theirs)?;
         if !*given_out {
             // With one number for both directions, it does not matter which the FPGA uses for which (Q12).
             own.psn = theirs.psn;
@@ -281,27 +296,4 @@ impl Connections for Roce {
     fn lossy(&self) -> bool {
         self.links.len() > 1
     }
-}
-
-/// Binds RoCE's port if this rank has its IP address to itself, and otherwise the rank's own (Q13).
-fn claim(network: &Network) -> Result<(Port, SocketAddrV4), StartError> {
-    let unusable = |reason: &str| network.unusable(network.local, reason);
-    let SocketAddr::V4(own) = network.address() else {
-        return Err(unusable("the transport roce needs IPv4 addresses"));
-    };
-    let bind = |address: SocketAddrV4| Port::claim(address.into(), &[]).map(|(port, _)| (port, address));
-    let has_fpga = network.others(RankKind::Fpga).next().is_some();
-    if has_fpga || network.members.iter().filter(|member| member.address.ip() == *own.ip()).count() == 1 {
-        match bind(SocketAddrV4::new(*own.ip(), ROCE_PORT)) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && !has_fpga => {}
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {
-                return Err(unusable(
-                    "FPGAs send to UDP port 4791, which is in use at this address; end the rank that holds \
-                     it, remove Soft-RoCE, or give this rank another IP address",
-                ));
-            }
-            result => return result.map_err(|error| network.unbound(error)),
-        }
-    }
-    bind(own).map_err(|error| network.unbound(error))
 }

@@ -8,6 +8,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::ffi::Context;
 use crate::rdma::Settings;
+use crate::rdma::queue_pair::FULL_MEMBER;
 
 /// An address of a device's port.
 #[derive(Clone, Debug)]
@@ -30,6 +31,19 @@ pub(super) enum Network {
     RoceV1,
     #[strum(to_string = "RoCE v2")]
     RoceV2,
+    /// Its queue pairs are connected by a connection manager alone, so it cannot serve.
+    #[strum(to_string = "iWARP")]
+    Iwarp,
+    /// Such as usNIC and EFA, which have no reliable connections.
+    #[strum(to_string = "another transport")]
+    Other,
+}
+
+/// An entry of a port's table of partition keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Partition {
+    pub index: u16,
+    pub key: u16,
 }
 
 /// Opens the device for the rank at `ip`.
@@ -62,6 +76,23 @@ pub(super) fn open(settings: &Settings, ip: IpAddr) -> Result<(Context, Gid), St
     Ok((context.expect("each GID is of an open device"), gid.clone()))
 }
 
+/// The entry of `table` for the `wanted` partition, as a full member if it can be. By default, the first.
+pub(super) fn partition(table: &[u16], wanted: Option<u16>) -> Result<Partition, String> {
+    let Some(wanted) = wanted else {
+        return Ok(Partition { index: 0, key: table.first().copied().unwrap_or(u16::MAX) });
+    };
+    let entries = (0..=u16::MAX).zip(table).map(|(index, &key)| Partition { index, key });
+    let valid = entries.filter(|entry| entry.key & !FULL_MEMBER != 0);
+    let fitting = valid.clone().filter(|entry| entry.key | FULL_MEMBER == wanted | FULL_MEMBER);
+    fitting.max_by_key(|entry| entry.key).ok_or_else(|| {
+        let keys: Vec<_> = valid.take(12).map(|entry| format!("{:#06x}", entry.key)).collect();
+        format!(
+            "its port is not in the partition {wanted:#06x}; set partition_key to one of: {}",
+            keys.join(", ")
+        )
+    })
+}
+
 /// Explains why `what` could not be had. Queues count as locked memory too.
 pub(super) fn shortage(what: &str, error: io::Error) -> io::Error {
     match (error.kind(), getrlimit(Resource::Memlock).current) {
@@ -85,7 +116,14 @@ fn choose<'a>(gids: &'a [Gid], settings: &Settings, ip: IpAddr) -> Result<&'a Gi
             && settings.port.is_none_or(|port| port == gid.port)
             && settings.gid_index.is_none_or(|index| index == gid.index)
     });
+    let is_foreign = |gid: &Gid| matches!(gid.network, Network::Iwarp | Network::Other);
+    if let Some(gid) = allowed.clone().next().filter(|_| allowed.clone().all(is_foreign)) {
+        return Err(format!(
+            "{gid} is neither InfiniBand nor RoCE; choose another device, or use the transport tcp"
+        ));
+    }
     let distance = |gid: &Gid| match (gid.network, gid.address.to_canonical()) {
+        _ if is_foreign(gid) => None,
         (Network::RoceV2, address) if address == ip => Some(0),
         (Network::RoceV2, IpAddr::V4(_)) if ip.is_loopback() => Some(1),
         (Network::InfiniBand, _) => Some(1),
@@ -118,6 +156,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_partition_is_found_by_its_key() {
+        let table = [0x7fff, 0, 0x0002, 0x8002, 0x0003];
+        for (wanted, index) in [(None, 0), (Some(0xffff), 0), (Some(2), 3), (Some(0x8003), 4)] {
+            assert_eq!(partition(&table, wanted), Ok(Partition { index, key: table[usize::from(index)] }));
+        }
+        assert!(partition(&table, Some(4)).unwrap_err().ends_with("one of: 0x7fff, 0x0002, 0x8002, 0x0003"));
+    }
+
+    #[test]
     fn the_address_or_the_keys_pick_the_gid() {
         let gid = |device: &str, index, address: &str, network| {
             let (address, active) = (address.parse().unwrap(), device != "down");
@@ -128,6 +175,7 @@ mod tests {
             gid("eth", 1, "fe80::1", Network::RoceV2),
             gid("eth", 2, "::ffff:192.0.2.1", Network::RoceV1),
             gid("eth", 3, "::ffff:192.0.2.1", Network::RoceV2),
+            gid("iwarp", 0, "200:ff:fe00::", Network::Iwarp),
             gid("ib", 0, "fe80::2", Network::InfiniBand),
         ];
         let cases = [
@@ -136,6 +184,14 @@ mod tests {
             ("192.0.2.7", None, None, None, "ib port 1 GID 0"),
             ("192.0.2.1", Some("ib"), None, None, "ib port 1 GID 0"),
             ("192.0.2.1", None, None, Some(2), "eth port 1 GID 2"),
+            ("192.0.2.7", None, None, Some(0), "ib port 1 GID 0"),
+            (
+                "192.0.2.7",
+                Some("iwarp"),
+                None,
+                Some(0),
+                "iwarp port 1 GID 0 (200:ff:fe00::, iWARP) is neither",
+            ),
             ("192.0.2.9", None, None, None, "the port of down port 1"),
             ("192.0.2.7", Some("eth"), None, None, "no RDMA device fits"),
             ("192.0.2.1", None, Some(2), None, "no RDMA device fits"),

@@ -1,20 +1,22 @@
 //! The calls into libibverbs. Each object lives as long as whatever was made from it.
 #![allow(unsafe_code)]
 
+mod memory;
+
 use std::ffi::CStr;
 use std::io;
 use std::mem::{MaybeUninit, zeroed};
 use std::net::Ipv6Addr;
-use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use rdma_mummy_sys::*;
 
-use super::choice::{Gid, Network};
-use crate::rdma::QueuePair;
-use crate::shm::{Arena, ArenaBytes};
+pub(super) use self::memory::{Piece, ReceiveBuffers, Region, RemoteMemory, SendBuffers};
+use super::choice::{Gid, Network, Partition};
+use crate::process::Descriptor;
+use crate::rdma::{QueuePair, Settings};
 
 /// The most entries that are read from a device's GID tables. The kernel counts their bytes in 16 bits.
 const MAX_GIDS: usize = 2000;
@@ -40,7 +42,10 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    fn new(object: *mut T, destroy: unsafe extern "C" fn(*mut T) -> i32) -> io::Result<Self> {
+    /// # Safety
+    ///
+    /// Unless null, `object` is live and nobody else's, and `destroy` is the function for it.
+    unsafe fn new(object: *mut T, destroy: unsafe extern "C" fn(*mut T) -> i32) -> io::Result<Self> {
         NonNull::new(object).map(|object| Self(object, destroy)).ok_or_else(io::Error::last_os_error)
     }
 
@@ -59,6 +64,7 @@ impl<T> Drop for Owned<T> {
 /// An open device.
 pub(super) struct Context {
     pub name: String,
+    transport: ibv_transport_type::Type,
     context: Owned<ibv_context>,
 }
 
@@ -71,7 +77,8 @@ impl Context {
             let list = NonNull::new(ibv_get_device_list(&mut count)).ok_or_else(io::Error::last_os_error)?;
             let open = |&device: &*mut ibv_device| {
                 let name = CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned();
-                Ok(Self { name, context: Owned::new(ibv_open_device(device), ibv_close_device)? })
+                let transport = (*device).transport_type;
+                Ok(Self { name, transport, context: Owned::new(ibv_open_device(device), ibv_close_device)? })
             };
             let all = std::slice::from_raw_parts(list.as_ptr(), count as usize).iter().map(open).collect();
             ibv_free_device_list(list.as_ptr());
@@ -100,6 +107,9 @@ impl Context {
                 // SAFETY: both forms of a GID are sixteen plain bytes.
                 address: Ipv6Addr::from(unsafe { entry.gid.raw }),
                 network: match entry.gid_type {
+                    // A GID's type has no value for these, and is given as InfiniBand's or RoCE v1's.
+                    _ if self.transport == ibv_transport_type::IBV_TRANSPORT_IWARP => Network::Iwarp,
+                    _ if self.transport != ibv_transport_type::IBV_TRANSPORT_IB => Network::Other,
                     IBV_GID_TYPE_IB => Network::InfiniBand,
                     IBV_GID_TYPE_ROCE_V1 => Network::RoceV1,
                     _ => Network::RoceV2,
@@ -111,28 +121,54 @@ impl Context {
         };
         usable.map(gid).collect()
     }
+
+    /// A port's table of partition keys.
+    pub fn partition_keys(&self, port: u8) -> Vec<u16> {
+        let query = |index: u16| {
+            let mut key = 0;
+            // SAFETY: the context is open, and the call writes one key. It fails past the table's end.
+            let result = unsafe { ibv_query_pkey(self.context.get(), port, index.into(), &mut key) };
+            (result == 0).then(|| u16::from_be(key))
+        };
+        (0..=u16::MAX).map_while(query).collect()
+    }
 }
 
 /// A device with one protection domain, and one completion queue for all its queue pairs.
 pub(super) struct Device {
     pub gid: Gid,
+    pub partition: Partition,
+    service_level: u8,
+    traffic_class: u8,
     /// Readable once a completion has followed [`arm`](Self::arm).
-    pub events: Arc<OwnedFd>,
+    pub events: Arc<Descriptor>,
     completions: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
     domain: Owned<ibv_pd>,
     _context: Context,
 }
 
-/// A request that is over: the bytes that it received, or why it failed.
+/// A request that is over: what it received if it is a receive, or why it failed.
 pub(super) struct Completion {
     pub id: u64,
-    pub outcome: Result<usize, String>,
+    pub outcome: Result<Option<Received>, String>,
+}
+
+/// Proof that the device is done with one more receive buffer of a queue pair.
+pub(super) struct Received {
+    queue_pair: u32,
+    len: usize,
 }
 
 impl Device {
     /// Prepares for at most `depth` requests at once.
-    pub fn new(context: Context, gid: Gid, depth: usize) -> io::Result<Arc<Self>> {
+    pub fn new(
+        context: Context,
+        gid: Gid,
+        partition: Partition,
+        settings: &Settings,
+        depth: usize,
+    ) -> io::Result<Arc<Self>> {
         let (raw, depth) = (context.context.get(), depth.clamp(1, i32::MAX as usize) as i32);
         // SAFETY: each object is made from live ones, and the channel's descriptor is open.
         unsafe {
@@ -140,9 +176,21 @@ impl Device {
             let channel = Owned::new(ibv_create_comp_channel(raw), ibv_destroy_comp_channel)?;
             let completions =
                 Owned::new(ibv_create_cq(raw, depth, null_mut(), channel.get(), 0), ibv_destroy_cq)?;
-            let events = Arc::new(BorrowedFd::borrow_raw((*channel.get()).fd).try_clone_to_owned()?);
+            let events = BorrowedFd::borrow_raw((*channel.get()).fd);
+            let events = Arc::new(Descriptor::open(|| events.try_clone_to_owned())?);
             rustix::io::ioctl_fionbio(&events, true)?;
-            Ok(Arc::new(Self { gid, events, completions, channel, domain, _context: context }))
+            let Settings { service_level, traffic_class, .. } = *settings;
+            Ok(Arc::new(Self {
+                gid,
+                partition,
+                service_level,
+                traffic_class,
+                events,
+                completions,
+                channel,
+                domain,
+                _context: context,
+            }))
         }
     }
 
@@ -159,8 +207,12 @@ impl Device {
             // succeeded has a length.
             visit(unsafe {
                 let outcome = match (*entry).status {
-                    ibv_wc_status::IBV_WC_SUCCESS if (*entry).opcode != ibv_wc_opcode::IBV_WC_RECV => Ok(0),
-                    ibv_wc_status::IBV_WC_SUCCESS => Ok((*entry).byte_len as usize),
+                    ibv_wc_status::IBV_WC_SUCCESS if (*entry).opcode != ibv_wc_opcode::IBV_WC_RECV => {
+                        Ok(None)
+                    }
+                    ibv_wc_status::IBV_WC_SUCCESS => {
+                        Ok(Some(Received { queue_pair: (*entry).qp_num, len: (*entry).byte_len as usize }))
+                    }
                     status => Err(CStr::from_ptr(ibv_wc_status_str(status)).to_string_lossy().into_owned()),
                 };
                 Completion { id: (*entry).wr_id, outcome }
@@ -182,117 +234,11 @@ impl Device {
     }
 }
 
-/// What the device may do with memory, besides read it.
-#[derive(Clone, Copy)]
-pub(super) enum Access {
-    Send,
-    Receive,
-    /// Let peers write to it, under this made-up address.
-    Remote(u64),
-}
-
-/// Memory that the device knows.
-pub(super) struct Region {
-    region: Owned<ibv_mr>,
-    _device: Arc<Device>,
-}
-
-/// Bytes of a [`Region`], as a request names them.
-pub(super) struct Piece(ibv_sge);
-
-impl Region {
-    /// Lets the device read `bytes`. It holds on to their pages, so it can do no harm if they are freed.
-    pub fn readable(device: &Arc<Device>, bytes: &[u8]) -> io::Result<Self> {
-        Self::new(device, bytes.as_ptr().cast_mut(), bytes.len(), Access::Send)
-    }
-
-    /// The key under which peers write to it.
-    pub fn rkey(&self) -> u32 {
-        // SAFETY: the region is live.
-        unsafe { (*self.region.get()).rkey }
-    }
-
-    /// The key under which requests name it.
-    pub fn lkey(&self) -> u32 {
-        // SAFETY: the region is live.
-        unsafe { (*self.region.get()).lkey }
-    }
-
-    fn new(device: &Arc<Device>, start: *mut u8, len: usize, access: Access) -> io::Result<Self> {
-        let (local, remote) =
-            (ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE);
-        let (address, flags) = match access {
-            Access::Send => (start.addr() as u64, 0),
-            Access::Receive => (start.addr() as u64, local.0),
-            Access::Remote(address) => (address, (local | remote).0),
-        };
-        // SAFETY: the kernel checks the range. Only `Memory`, which owns its bytes, allows writing.
-        let region =
-            unsafe { ibv_reg_mr_iova(device.domain.get(), start.cast(), len, address, flags as i32) };
-        Ok(Self { region: Owned::new(region, ibv_dereg_mr)?, _device: device.clone() })
-    }
-}
-
-impl Piece {
-    /// The device checks that `bytes` are in the region of `lkey`.
-    pub fn new(bytes: &[u8], lkey: u32) -> Self {
-        Self(ibv_sge { addr: bytes.as_ptr().addr() as u64, length: bytes.len() as u32, lkey })
-    }
-}
-
-/// A region with bytes of its own.
-pub(super) struct Memory {
-    pub region: Region,
-    start: NonNull<[u8]>,
-    _bytes: ArenaBytes,
-}
-
-// SAFETY: the pointer is to `_bytes`, which belong to no thread.
-unsafe impl Send for Memory {}
-
-impl Memory {
-    pub fn new(device: &Arc<Device>, arena: &Arc<Arena>, len: usize, access: Access) -> io::Result<Self> {
-        let mut bytes = arena.allocate(len)?;
-        let start = NonNull::from(&mut *bytes);
-        Ok(Self { region: Region::new(device, start.as_ptr().cast(), len, access)?, start, _bytes: bytes })
-    }
-
-    pub fn len(&self) -> usize {
-        self.start.len()
-    }
-
-    /// Bytes that the device has finished writing, or does not write.
-    #[inline]
-    pub fn get(&self, range: Range<usize>) -> &[u8] {
-        // SAFETY: it is in bounds. A peer that writes to a window after its done garbles only its own data.
-        unsafe { self.part(range).as_ref() }
-    }
-
-    /// Bytes that no request names.
-    #[inline]
-    pub fn get_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        // SAFETY: it is in bounds, and `&mut self` shows that there is no other slice.
-        unsafe { self.part(range).as_mut() }
-    }
-
-    /// Bytes for a request, which the device uses until its completion.
-    #[inline]
-    pub fn piece(&mut self, range: Range<usize>) -> Piece {
-        Piece::new(self.get(range), self.region.lkey())
-    }
-
-    #[inline]
-    fn part(&self, range: Range<usize>) -> NonNull<[u8]> {
-        assert!(range.start <= range.end && range.end <= self.len());
-        // SAFETY: it is in bounds.
-        NonNull::slice_from_raw_parts(unsafe { self.start.cast::<u8>().add(range.start) }, range.len())
-    }
-}
-
 /// A queue pair of a reliable connection.
 pub(super) struct Queues {
     pair: Owned<ibv_qp>,
     device: Arc<Device>,
+    has_buffers: bool,
 }
 
 impl Queues {
@@ -307,10 +253,11 @@ impl Queues {
             (init.qp_type, init.sq_sig_all) = (ibv_qp_type::IBV_QPT_RC, 1);
             Owned::new(ibv_create_qp(device.domain.get(), &mut init), ibv_destroy_qp)?
         };
-        let queues = Self { pair, device: device.clone() };
+        let queues = Self { pair, device: device.clone(), has_buffers: false };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         queues.enter(ibv_qp_state::IBV_QPS_INIT, mask, |attributes| {
             attributes.port_num = device.gid.port;
+            attributes.pkey_index = device.partition.index;
             attributes.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
         })?;
         Ok(queues)
@@ -331,6 +278,8 @@ impl Queues {
             attributes.min_rnr_timer = NOT_READY_PAUSE;
             let route = &mut attributes.ah_attr;
             (route.port_num, route.dlid, route.is_global) = (self.device.gid.port, theirs.lid, 1);
+            route.sl = self.device.service_level;
+            route.grh.traffic_class = self.device.traffic_class;
             route.grh.dgid = ibv_gid { raw: theirs.gid };
             (route.grh.sgid_index, route.grh.hop_limit) = (self.device.gid.index, 64);
         })?;
@@ -361,14 +310,6 @@ impl Queues {
             }
             check(ibv_post_send(self.pair.get(), &mut request, &mut null_mut()))
         }
-    }
-
-    /// Posts a receive buffer.
-    #[inline]
-    pub fn receive(&self, id: u64, mut piece: Piece) -> io::Result<()> {
-        let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut piece.0, num_sge: 1 };
-        // SAFETY: the call copies the request, and the device writes only to a region that allows it.
-        check(unsafe { ibv_post_recv(self.pair.get(), &mut request, &mut null_mut()) })
     }
 
     fn enter(

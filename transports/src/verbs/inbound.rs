@@ -1,4 +1,4 @@
-//! Receiving: payloads are read where the device put them, in a slot or in a window.
+//! Receiving: payloads are read in the slot where the device put them, or copied out of a window.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -8,62 +8,54 @@ use accl_protocol::links::LinkError;
 use accl_protocol::settings::RankKind;
 
 use super::DEPTH;
-use super::ffi::{Memory, Queues};
+use super::ffi::{Queues, ReceiveBuffers, Received, RemoteMemory};
 use super::windows::Windows;
 use crate::inbox::Inbox;
 use crate::rdma::{BACKLOG, MAX_UNTAKEN, send_len};
 use crate::route::link_error;
 
+/// The most bytes of a write that are shown at once, which stay in the nearest cache.
+const SHOWN: usize = 16 << 10;
+
 pub(super) struct Inbound {
     pub windows: Windows,
     /// Why the link ended, which shows after everything that came before.
     pub ending: Option<LinkError>,
-    /// The id of its requests.
-    id: u64,
     kind: RankKind,
-    /// [`DEPTH`] receive buffers, which the device fills in turn.
-    slots: Memory,
-    next_slot: usize,
+    /// [`DEPTH`] receive buffers.
+    slots: ReceiveBuffers,
     /// What is left in each slot that has been filled, oldest first.
     arrived: VecDeque<Range<usize>>,
     /// What came before those: headers, and bytes that were moved to free their slots.
     inbox: Inbox,
     /// The memory that the peer writes to.
-    writable: Memory,
+    writable: RemoteMemory,
     /// The done that follows the write that is being read, and the rest of that write.
     write: Option<(Header, Range<usize>)>,
+    /// The run of that write that was last shown.
+    shown: Vec<u8>,
 }
 
 impl Inbound {
-    pub fn new(
-        id: u64,
-        kind: RankKind,
-        mut slots: Memory,
-        writable: Memory,
-        queues: &Queues,
-    ) -> std::io::Result<Self> {
-        let size = slots.len() / DEPTH;
-        (0..DEPTH).try_for_each(|slot| queues.receive(id, slots.piece(slot * size..(slot + 1) * size)))?;
-        Ok(Self {
+    pub fn new(kind: RankKind, slots: ReceiveBuffers, writable: RemoteMemory) -> Self {
+        Self {
             windows: Windows::new(writable.len()),
             ending: None,
-            id,
             kind,
             slots,
-            next_slot: 0,
             arrived: VecDeque::with_capacity(DEPTH),
             inbox: Inbox::new(WORD),
             writable,
             write: None,
-        })
+            shown: vec![0; SHOWN],
+        }
     }
 
-    /// Notes that the device has put `len` bytes in the next slot.
-    pub fn complete(&mut self, len: usize) -> Result<(), LinkError> {
-        let start = self.next_slot * (self.slots.len() / DEPTH);
-        self.next_slot = (self.next_slot + 1) % DEPTH;
-        let used =
-            if self.kind == RankKind::Fpga { send_len(self.slots.get(start..start + len))? } else { len };
+    /// Notes that the device has filled the next slot.
+    pub fn complete(&mut self, received: Received) -> Result<(), LinkError> {
+        let bytes = self.slots.complete(received);
+        let (start, len) = (bytes.start, bytes.len());
+        let used = if self.kind == RankKind::Fpga { send_len(self.slots.get(bytes))? } else { len };
         if !(1..=len).contains(&used) {
             return Err(LinkError::Malformed(format!("a SEND of {len} bytes lacks some of its message")));
         }
@@ -91,13 +83,35 @@ impl Inbound {
         Ok(Some(Header { kind: Kind::Write, count: header.count, address, ..Header::default() }))
     }
 
-    pub fn payload(&self) -> Result<&[u8], LinkError> {
+    pub fn payload(&mut self) -> Result<&[u8], LinkError> {
         match (&self.write, self.arrived.front()) {
-            (Some((_, rest)), _) => Ok(self.writable.get(rest.clone())),
+            (Some((_, rest)), _) => {
+                let shown = &mut self.shown[..rest.len().min(SHOWN)];
+                self.writable.copy(rest.start, shown);
+                Ok(shown)
+            }
             _ if self.inbox.len() > 0 || self.inbox.left() == 0 => self.inbox.payload(),
             (_, Some(rest)) => Ok(self.slots.get(rest.start..rest.end.min(rest.start + self.inbox.left()))),
             _ => self.unless_ended(&[]),
         }
+    }
+
+    /// As [`Links::read`](accl_protocol::links::Links::read). A write is copied only once.
+    pub fn read(&mut self, queues: &Queues, into: &mut [u8]) -> Result<usize, LinkError> {
+        let len = if let Some((_, rest)) = &self.write {
+            let len = rest.len().min(into.len());
+            self.writable.copy(rest.start, &mut into[..len]);
+            len
+        } else {
+            let bytes = self.payload()?;
+            let len = bytes.len().min(into.len());
+            into[..len].copy_from_slice(&bytes[..len]);
+            len
+        };
+        if len > 0 {
+            self.consume(queues, len);
+        }
+        Ok(len)
     }
 
     pub fn consume(&mut self, queues: &Queues, len: usize) {
@@ -139,12 +153,10 @@ impl Inbound {
     /// Uses up `len` bytes of the oldest slot, and gives it back to the device if that was all.
     fn advance(&mut self, queues: &Queues, len: usize) {
         let Some(rest) = self.arrived.front_mut() else { return };
-        let size = self.slots.len() / DEPTH;
-        let start = rest.start / size * size;
         rest.start += len;
         if rest.start == rest.end {
             self.arrived.pop_front();
-            if let Err(error) = queues.receive(self.id, self.slots.piece(start..start + size)) {
+            if let Err(error) = self.slots.post_oldest(queues) {
                 self.ending.get_or_insert(link_error(error));
             }
         }

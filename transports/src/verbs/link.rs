@@ -9,7 +9,7 @@ use accl_protocol::links::{Hint, LinkError, Taken};
 use accl_protocol::settings::RankKind;
 
 use super::DEPTH;
-use super::ffi::{Access, Completion, Device, Memory, Queues};
+use super::ffi::{Completion, Device, Queues, ReceiveBuffers, RemoteMemory, SendBuffers};
 use super::inbound::Inbound;
 use super::outbound::{Loan, Outbound, SLOTS};
 use super::windows::BASE;
@@ -41,27 +41,25 @@ impl Link {
         slot: usize,
         writable: usize,
     ) -> io::Result<Self> {
-        let memory = |len, access| Memory::new(device, arena, len, access);
-        let outbound = Outbound::new(node as u64, memory(SLOTS * slot, Access::Send)?);
-        let (slots, window) =
-            (memory(DEPTH * slot, Access::Receive)?, memory(writable, Access::Remote(BASE))?);
-        let (queues, gid) = (Queues::new(device, DEPTH)?, &device.gid);
+        let outbound = Outbound::new(node as u64, SendBuffers::new(device, arena, SLOTS * slot)?);
+        let window = RemoteMemory::new(device, arena, writable, BASE)?;
+        let (mut queues, gid) = (Queues::new(device, DEPTH)?, &device.gid);
+        let slots = ReceiveBuffers::new(&mut queues, arena, node as u64 | RECEIVE, DEPTH, slot)?;
         let own = QueuePair {
             writable: [BASE, BASE + writable as u64],
             mtu: gid.mtu,
             lid: gid.lid,
-            ..QueuePair::new(gid.address, queues.number(), window.region.rkey())
+            partition_key: device.partition.key,
+            ..QueuePair::new(gid.address, queues.number(), window.rkey())
         };
-        let inbound = Inbound::new(node as u64 | RECEIVE, kind, slots, window, &queues)?;
+        let inbound = Inbound::new(kind, slots, window);
         Ok(Self { queues, inbound, own, freed: false, held: false, outbound, peer: Peer { kind, end: own } })
     }
 
     pub fn connect(&mut self, theirs: &QueuePair) -> Result<(), String> {
+        self.own.check_partition(theirs)?;
         if theirs.udp_port != ROCE_PORT {
-            return Err(format!(
-                "it could not have UDP port {ROCE_PORT}, the only one that a card sends to; give each rank of the \
-                 transport roce an IP address of its own, on a host without Soft-RoCE"
-            ));
+            return Err(format!("it is not at UDP port {ROCE_PORT}, the only one that a card sends to"));
         } else if self.peer.kind == RankKind::Fpga && self.own.mtu < theirs.mtu {
             return Err(format!(
                 "the card's port has RDMA MTU {}, and an FPGA needs 4096; raise the MTU",
@@ -119,14 +117,12 @@ impl Link {
         }
     }
 
-    pub fn complete(&mut self, Completion { id, outcome }: Completion) {
+    pub fn complete(&mut self, Completion { outcome, .. }: Completion) {
         match outcome {
             _ if self.inbound.ending.is_some() => {}
             Err(status) => self.end(LinkError::System(format!("the RDMA device reports: {status}"))),
-            Ok(len) if id & RECEIVE != 0 => {
-                self.inbound.complete(len).unwrap_or_else(|cause| self.end(cause))
-            }
-            Ok(_) => {
+            Ok(Some(received)) => self.inbound.complete(received).unwrap_or_else(|cause| self.end(cause)),
+            Ok(None) => {
                 self.outbound.complete();
                 self.freed |= std::mem::take(&mut self.held);
             }

@@ -34,7 +34,7 @@ const DEPTH: usize = 32;
 /// # Errors
 ///
 /// [`StartError::Unusable`] if the library, a fitting device or an allowance of locked memory is
-/// missing, or if an FPGA speaks Coyote's dialect.
+/// missing, or if an FPGA speaks Coyote's dialect or could not keep the card's key.
 pub fn listen(network: &Network, settings: &Settings) -> Result<Box<dyn Listening>, StartError> {
     if let Some(node) = network.others(RankKind::Fpga).next().filter(|_| settings.dialect == Dialect::Coyote)
     {
@@ -62,8 +62,9 @@ impl Verbs {
     fn open(network: &Network, settings: &Settings) -> Result<Self, String> {
         let (context, gid) = choice::open(settings, network.address().ip())?;
         tracing::debug!("rank {} uses {gid}", network.local);
+        let partition = choice::partition(&context.partition_keys(gid.port), settings.partition_key)?;
         let build = || {
-            let device = Device::new(context, gid, 2 * DEPTH * network.members.len())?;
+            let device = Device::new(context, gid, partition, settings, 2 * DEPTH * network.members.len())?;
             let (memory, mut links) = (Arena::new()?, Vec::new());
             for (node, member) in network.members.iter().enumerate() {
                 let message = if member.kind == RankKind::Fpga {
@@ -79,7 +80,11 @@ impl Verbs {
             let has_fpga = network.others(RankKind::Fpga).next().is_some();
             Ok(Self { links, device, arena: Arena::with_registrar(Some(shared.clone()))?, shared, has_fpga })
         };
-        build().map_err(|error| shortage("the links' queues and buffers", error).to_string())
+        let verbs = build().map_err(|error| shortage("the links' queues and buffers", error).to_string())?;
+        for link in network.others(RankKind::Fpga).filter_map(|node| verbs.links[node].as_ref()) {
+            check_fpga_key(link.own.rkey)?;
+        }
+        Ok(verbs)
     }
 
     #[inline]
@@ -158,9 +163,15 @@ impl Links for Verbs {
     fn consume(&mut self, from: Node, len: usize) -> Result<(), LinkError> {
         self.link(from).map(|link| link.inbound.consume(&link.queues, len))
     }
+
+    fn read(&mut self, from: Node, into: &mut [u8]) -> Result<usize, LinkError> {
+        self.filled(from).and_then(|link| link.inbound.read(&link.queues, into))
+    }
 }
 
 impl Connections for Verbs {
+    const IS_CARD: bool = true;
+
     fn describe(&mut self, node: Node) -> QueuePair {
         self.links[node].as_ref().expect("every other rank has a link").own
     }
@@ -206,5 +217,23 @@ impl Connections for Verbs {
 
     fn arena(&self) -> Option<Arc<Arena>> {
         Some(self.arena.clone())
+    }
+}
+
+/// An FPGA keeps 16 bits of a key (Q6), and the card, which chooses it, would refuse every write.
+fn check_fpga_key(rkey: u32) -> Result<(), String> {
+    u16::try_from(rkey).map(drop).map_err(|_| {
+        format!("the card gave this rank's memory the key {rkey:#x}, but an FPGA keeps only 16 bits; use the transport roce")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_fpga_is_given_no_key_of_over_16_bits() {
+        assert_eq!(check_fpga_key(0xffff), Ok(()));
+        assert!(check_fpga_key(0x1_0000).unwrap_err().contains("0x10000"));
     }
 }

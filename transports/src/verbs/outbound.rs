@@ -7,7 +7,7 @@ use accl_protocol::links::Taken;
 use accl_protocol::settings::RankKind;
 
 use super::DEPTH;
-use super::ffi::{Memory, Piece, Queues};
+use super::ffi::{Piece, Queues, SendBuffers};
 use crate::rdma::{Operation, Peer};
 
 /// How many slots there are.
@@ -19,7 +19,7 @@ const MAX_WRITE: usize = 1 << 30;
 pub(super) struct Outbound {
     /// The id of its requests.
     id: u64,
-    slots: Memory,
+    slots: SendBuffers,
     /// The slot that is being filled, and its bytes. Messages to a CPU rank share it until a flush.
     slot: usize,
     filled: usize,
@@ -39,7 +39,7 @@ pub(super) struct Loan {
 }
 
 impl Outbound {
-    pub fn new(id: u64, slots: Memory) -> Self {
+    pub fn new(id: u64, slots: SendBuffers) -> Self {
         Self { id, slots, slot: 0, filled: 0, requests: VecDeque::with_capacity(DEPTH), lent: 0, cut: 0 }
     }
 
