@@ -8,6 +8,7 @@ mod communicators;
 mod failure;
 mod notices;
 mod order;
+mod parking;
 mod posted;
 mod progress;
 mod report;

@@ -11,6 +11,7 @@ use accl_protocol::group::Status;
 use accl_protocol::machine::{Buffers, Progress};
 use parking_lot::MutexGuard;
 
+use super::parking::Parking;
 use super::timer::Tasks;
 use super::{Awaited, Core, Engine, Run, RunId, Waiter};
 use crate::{Error, ErrorKind, Result};
@@ -34,7 +35,11 @@ pub(crate) trait Work: Send + Sync {
 /// The requests that are not over, in a queue for each lane that has any. Only heads can run.
 #[derive(Default)]
 pub(super) struct Requests {
-    lanes: Vec<VecDeque<Job>>,
+    /// The lanes that each attempt tries.
+    lanes: Vec<Lane>,
+    pub(super) parking: Parking,
+    /// How many of those lanes there were when some were last parked.
+    balanced: usize,
     /// The receives that no send has matched yet. They cost nothing until one does.
     pub(super) unmatched: BTreeMap<Posting, Job>,
     pub(super) tasks: Tasks,
@@ -47,11 +52,18 @@ pub(super) struct Requests {
 }
 
 type Job = (Run, Arc<dyn Work>);
+pub(super) type Lane = VecDeque<Job>;
 
 impl Engine {
     /// Takes on a request, and does what can be done for it now.
     pub fn submit(&mut self, mut run: Run, work: Arc<dyn Work>) {
-        let lanes = &mut self.requests.lanes;
+        let Requests { lanes, parking, balanced, .. } = &mut self.requests;
+        if let Some(lane) = parking.get_mut(&run.id().queue()) {
+            return lane.push_back((run, work));
+        } else if lanes.len() > 2 * *balanced {
+            parking.balance(lanes, &mut self.core);
+            *balanced = lanes.len();
+        }
         let key = (run.comm, run.ticket.lane);
         let same =
             |lane: &VecDeque<Job>| lane.front().is_some_and(|(head, _)| (head.comm, head.ticket.lane) == key);
@@ -83,6 +95,7 @@ impl Engine {
         if let Some(posting) = id.posting {
             requests.take_up(posting);
         }
+        requests.lanes.extend(requests.parking.take(&id.queue()));
         let job = requests.lanes.iter_mut().flatten().rfind(|(run, _)| run.number == id.number);
         let Some((run, work)) = job.filter(|(run, _)| run.is_unmatched(core)) else { return false };
         work.finish(Err(run.withdraw(core, Error::new(ErrorKind::Cancelled, "it was cancelled"))));
@@ -102,7 +115,7 @@ impl Engine {
 impl Requests {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.lanes.is_empty() && self.unmatched.is_empty()
+        self.lanes.is_empty() && self.unmatched.is_empty() && self.parking.is_empty()
     }
 
     /// Advances every request that can run, and says whether any moved.
@@ -113,7 +126,9 @@ impl Requests {
         if std::mem::replace(&mut self.failures, failures) != failures {
             self.lanes
                 .extend(std::mem::take(&mut self.unmatched).into_values().map(|job| VecDeque::from([job])));
+            self.unpark_all();
         }
+        self.parking.take_arrivals(&mut self.lanes, core);
         while let Some(posting) = core.endpoint.next_match() {
             self.take_up(posting);
         }
@@ -123,12 +138,14 @@ impl Requests {
             Ok(progress? == Progress::Done)
         });
         self.set_aside(core);
+        moved |= self.parking.balance(&mut self.lanes, core);
+        self.balanced = self.lanes.len();
         moved || ended
     }
 
     /// Fails the requests that are stuck for good, and returns when to look again.
     pub fn check_stalls(&mut self, core: &mut Core, now: Instant) -> Duration {
-        let mut next = Duration::MAX;
+        let mut next = self.parking.review(&mut self.lanes, now);
         self.set_aside(core);
         let ended = self.each_head(core, |core, run, _| {
             next = next.min(run.check_stall(core, now)?);
@@ -137,6 +154,7 @@ impl Requests {
         if ended { Duration::ZERO } else { next }
     }
 
+    /// The heads that are not parked. Between them they wait on every link that any request does.
     pub fn heads(&self) -> impl Iterator<Item = &Run> + Clone {
         self.lanes.iter().filter_map(|lane| Some(&lane.front()?.0))
     }
@@ -144,7 +162,8 @@ impl Requests {
     /// The buffers and outcome of a request that is not over.
     pub(super) fn work(&self, id: RunId) -> Option<Arc<dyn Work>> {
         let unmatched = id.posting.and_then(|posting| self.unmatched.get(&posting));
-        let job = unmatched.or_else(|| self.lanes.iter().flatten().rfind(|(run, _)| run.number == id.number));
+        let lanes = self.lanes.iter().chain(self.parking.get(&id.queue()));
+        let job = unmatched.or_else(|| lanes.flatten().rfind(|(run, _)| run.number == id.number));
         job.filter(|(run, _)| !run.withdrawn).map(|(_, work)| work.clone())
     }
 
@@ -156,6 +175,15 @@ impl Requests {
     /// Makes a receive that was set aside the head of a lane.
     pub(super) fn take_up(&mut self, posting: Posting) {
         self.lanes.extend(self.unmatched.remove(&posting).map(|job| VecDeque::from([job])));
+    }
+
+    pub(super) fn unpark_all(&mut self) {
+        self.parking.take_all(&mut self.lanes);
+    }
+
+    /// The heads that other ranks depend on.
+    fn owed(&self) -> impl Iterator<Item = &Run> {
+        self.heads().chain(self.parking.heads()).filter(|run| run.plan.call.op != Op::Recv)
     }
 
     pub fn take_unseen_failure(&mut self) -> Option<Error> {
@@ -207,13 +235,12 @@ pub(super) struct Owed;
 
 impl Waiter for Owed {
     fn attempt(&mut self, engine: &mut Engine) -> Progress {
-        let owed = engine.requests.heads().any(|run| run.plan.call.op != Op::Recv);
+        let owed = engine.requests.owed().next().is_some();
         if owed { Progress::Stuck } else { Progress::Done }
     }
 
     fn requests(&self, engine: &Engine) -> Awaited {
-        let owed = engine.requests.heads().filter(|run| run.plan.call.op != Op::Recv);
-        Awaited { open: owed.map(Run::id).collect(), lost: None }
+        Awaited { open: engine.requests.owed().map(Run::id).collect(), lost: None }
     }
 }
 

@@ -96,6 +96,11 @@ impl Run {
         tracing::warn!("{}: {stall}", report::call(core.group(self.comm), &self.plan.call));
     }
 
+    /// Whether it fails at the next look, unless it moves.
+    pub(super) fn is_doomed(&self) -> bool {
+        self.stall.as_ref().is_some_and(|stall| stall.doomed)
+    }
+
     /// When it was first seen to be stuck, unless it has moved since the last look.
     pub(super) fn stuck_since(&self) -> Option<Instant> {
         self.stall.as_ref().map(|stall| stall.since)

@@ -21,7 +21,7 @@ use crate::Error;
 const AFTER_LOSS: Duration = Duration::from_millis(500);
 
 /// The pause between reviews, for each request in them, which keeps their cost a small part of a wait.
-const PAUSE_PER_REQUEST: Duration = Duration::from_micros(10);
+pub(super) const PAUSE_PER_REQUEST: Duration = Duration::from_micros(10);
 
 /// How often within one deadline a task is woken, to learn whether it still awaits its request.
 const ROLL_CALLS: u32 = 8;
@@ -34,6 +34,9 @@ pub(crate) struct RunId {
     pub(super) posting: Option<Posting>,
     ticket: Ticket,
 }
+
+/// A communicator, and a lane of it or else the number of a call that is in none.
+pub(super) type Queue = (usize, Result<usize, usize>);
 
 /// The requests that a wait is for.
 #[derive(Default)]
@@ -77,7 +80,7 @@ impl Run {
 
 impl RunId {
     /// What it has in common with the head of its queue.
-    fn queue(&self) -> (usize, Result<usize, usize>) {
+    pub(super) fn queue(&self) -> Queue {
         (self.comm, self.ticket.lane.ok_or(self.number))
     }
 }
@@ -239,6 +242,8 @@ impl Requests {
                 None => _ = queues.insert(id.queue(), id),
             }
         }
+        let parked = queues.extract_if(.., |queue, _| self.parking.get(queue).is_some());
+        runs.extend(parked.filter_map(|(queue, _)| Some(&self.parking.get(&queue)?[0].0)));
         if queues.is_empty() {
             return runs;
         }
@@ -251,7 +256,9 @@ impl Requests {
                     && run.number < id.number
                     && core.order(id.comm).crosses_lanes(&run.ticket)
             };
-            let candidates = running.chain(self.unmatched.values().map(|(run, _)| run));
+            let comms: BTreeSet<_> = queues.keys().map(|queue| queue.0).collect();
+            let parked = comms.into_iter().flat_map(|index| self.parking.heads_on(index));
+            let candidates = running.chain(parked).chain(self.unmatched.values().map(|(run, _)| run));
             runs.extend(candidates.filter(|run| queues.values().any(|id| holds_up(run, id))));
         }
         runs
@@ -265,6 +272,7 @@ impl Requests {
     fn time_out(&mut self, core: &mut Core, overdue: &[RunId], lost: Option<Error>) {
         let numbers: BTreeSet<_> = overdue.iter().map(|id| id.number).collect();
         overdue.iter().filter_map(|id| id.posting).for_each(|posting| self.take_up(posting));
+        self.unpark_all();
         self.each_head(core, |core, run, _| {
             // After the first on a communicator, the others get its error.
             if !numbers.contains(&run.number) || comm(&mut core.comms, run.comm).poison.is_some() {

@@ -117,3 +117,35 @@ fn very_many_communicators_each_keep_their_own_message() {
         world.close().unwrap();
     });
 }
+
+/// Most of these requests are parked. The ranks start them in opposite orders, and large ones fill the links.
+#[test]
+fn requests_on_many_communicators_all_end() {
+    run(each_setup(3), |world| {
+        let mut comms = Vec::from_iter((0..300).map(|index| (index, world.duplicate().unwrap())));
+        if world.rank() == 1 {
+            comms.reverse();
+        }
+        let mut requests = Vec::new();
+        for round in 0..2 {
+            for (index, comm) in &comms {
+                let count = if index % 50 == round { 100_000 } else { 1 + index };
+                let request = comm.start(op::allreduce_in_place(input::<i32>(world.rank(), count), Sum));
+                requests.push((request, count));
+            }
+        }
+        for (request, count) in requests {
+            same(&request.wait().unwrap().output, &sum(0..3, count));
+        }
+    });
+}
+
+#[test]
+fn a_parked_request_can_be_cancelled_or_time_out() {
+    let [world, _other] = pair(&cluster(2, TransportKind::Shm, Family::Firmware));
+    let mut requests =
+        Vec::from_iter((0..100).map(|_| world.duplicate().unwrap().start(op::recv([0], 1, 0))));
+    assert!(!requests[99].test() && requests[99].cancel());
+    world.set_timeout(SHORT);
+    fails(requests.remove(98).wait(), accl_peer::ErrorKind::TimedOut, &["recv"]);
+}

@@ -57,6 +57,9 @@ pub struct Endpoint {
     /// See [`take_news`](Self::take_news).
     news: bool,
     ended: usize,
+    /// The communicators for which something has been held, while that is noted.
+    arrivals: Vec<u64>,
+    notes_arrivals: bool,
 }
 
 #[derive(Debug)]
@@ -104,6 +107,8 @@ impl Endpoint {
             last_unique: 0,
             news: false,
             ended: 0,
+            arrivals: Vec::new(),
+            notes_arrivals: false,
         }
     }
 
@@ -124,6 +129,23 @@ impl Endpoint {
     /// asked. The links no longer show such input, so that call must be tried again before any sleep.
     pub fn take_news(&mut self) -> bool {
         std::mem::take(&mut self.news)
+    }
+
+    /// Starts or stops noting what [`next_arrival`](Self::next_arrival) reports.
+    #[inline]
+    pub fn note_arrivals(&mut self, noted: bool) {
+        self.notes_arrivals = noted;
+    }
+
+    /// The context of a communicator for which something has been held since this last reported it.
+    #[inline]
+    pub fn next_arrival(&mut self) -> Option<u64> {
+        self.arrivals.pop()
+    }
+
+    /// Whether the call `owner` is halfway through a message to `node`.
+    pub(crate) fn is_sending(&self, owner: u64, node: Node) -> bool {
+        self.peers[node].sender == Some(owner)
     }
 
     /// The first few messages that are held from `node`, in words.

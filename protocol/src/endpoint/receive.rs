@@ -4,7 +4,7 @@ use super::held::{MAX_SPARE_BYTES, Pool, Slot, Want, cost};
 use super::{Endpoint, MAX_HELD_BYTES, MAX_NOTICE_BYTES, Notice, Peer, is_envelope};
 use crate::Node;
 use crate::failure::Cause;
-use crate::group::Channel;
+use crate::group::{Channel, communicator};
 use crate::header::{Header, Kind};
 use crate::heap;
 use crate::links::{LinkError, Links};
@@ -187,6 +187,10 @@ impl Endpoint {
         self.news = true;
         let peer = &mut self.peers[from];
         if header.stream.is_none() && header.kind != Kind::Notice {
+            let context = communicator(header.stamp.context.get());
+            if self.notes_arrivals && self.arrivals.last() != Some(&context) {
+                self.arrivals.push(context);
+            }
             return Ok(peer.held.push(&mut self.pool, header, offset, bytes)?);
         }
         if offset == 0 {

@@ -12,7 +12,6 @@ use memory::Memory;
 pub use memory::{Buffers, CustomReduction};
 use script::Scripts;
 
-use crate::Rank;
 use crate::arithmetic::Arithmetic;
 use crate::call::{Call, Op};
 use crate::endpoint::{Endpoint, Envelope, Posting};
@@ -24,6 +23,7 @@ use crate::links::{Hint, Links};
 use crate::schedule::{Action, After, Algorithm, Schedule, Step};
 use crate::settings::RankKind;
 use crate::stamp::{self, Collective};
+use crate::{Node, Rank};
 
 /// A scratch or staging buffer larger than this is freed at the end of its call.
 const MAX_KEPT_BYTES: usize = 64 << 20;
@@ -242,6 +242,11 @@ impl Machine {
     #[inline]
     pub fn envelope(&self) -> Option<Envelope> {
         self.state.envelope
+    }
+
+    /// Whether the call is halfway through a message to `node`, so that no other can send there.
+    pub fn is_sending(&self, endpoint: &Endpoint, node: Node) -> bool {
+        endpoint.is_sending(self.state.owner, node)
     }
 
     /// The ranks whose links have not yet delivered what the call sent.
