@@ -100,6 +100,10 @@ impl<I: Interceptor> Transport for Intercepted<I> {
         self.inner.close(limit);
     }
 
+    fn acknowledge(&mut self) {
+        self.inner.acknowledge();
+    }
+
     fn diagnose(&mut self, node: Node) -> Vec<Symptom> {
         self.inner.diagnose(node)
     }

@@ -20,6 +20,7 @@ local TYPES = { [0] = "none", "i8", "f16", "f32", "f64", "i32", "i64", "u8", "u3
 local FUNCTIONS = { [0] = "sum, or none", "max", "min", "product", "the caller's own", "ordered" }
 local PURPOSES = {
     [0xa0] = "data", [0xa1] = "hello", [0xa2] = "welcome", [0xa3] = "probe", [0xa4] = "status", [0xa5] = "goodbye",
+    [0xa6] = "query", [0xa7] = "receipt",
 }
 -- By opcode: whether a packet is of a WRITE, is its operation's first, and is its last (Q3).
 local REQUESTS = {

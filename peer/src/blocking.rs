@@ -44,6 +44,7 @@ impl Communicator {
         let (mut send, mut recv) = (op::send(input, to, send_tag), op::recv(output, from, recv_tag));
         let (mut sending, mut receiving) = (self.resolve(&mut send)?, self.resolve(&mut recv)?);
         let (mut inputs, mut outputs) = (send.buffers(), recv.buffers());
+        self.shared().check_process()?;
         let mut engine = self.shared().engine.lock();
         // Neither may be issued unless both can be.
         [&sending, &receiving]
@@ -72,6 +73,7 @@ impl Communicator {
     }
 
     fn block_on(&self, task: &mut Task, buffers: &mut Buffers<'_>) -> Result<Status> {
+        self.shared().check_process()?;
         let mut engine = self.shared().engine.lock();
         engine.core.admit(self.index(), &task.call)?;
         let mut run = Run::issue(&mut engine.core, self.index(), task, false);

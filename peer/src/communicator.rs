@@ -115,7 +115,9 @@ impl Communicator {
 
     /// Sets the deadline of this rank's calls, on every communicator, in place of the cluster's `timeout`.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.shared().engine.lock().core.timeout = timeout;
+        if !self.shared().is_inherited() {
+            self.shared().engine.lock().core.timeout = timeout;
+        }
     }
 
     /// Starts a call that owns its buffers, and returns at once. Any number may be outstanding.
@@ -134,7 +136,7 @@ impl Communicator {
     ///
     /// It has no side effect: a refusal here does not poison the communicator.
     pub fn check(&self, call: &Call) -> Result<Algorithm> {
-        check(&self.current_roster(), self.rank(), call)
+        check(&*self.current_roster()?, self.rank(), call)
     }
 
     /// The communicator of `ranks` of this one, numbered in the order given.
@@ -168,7 +170,7 @@ impl Communicator {
         constructor: Constructor,
     ) -> Result<Self> {
         let (parent, context) =
-            (self.current_roster(), format!("rank {}: a communicator of ranks {ranks:?}", self.rank()));
+            (self.current_roster()?, format!("rank {}: a communicator of ranks {ranks:?}", self.rank()));
         let invalid = |reason: String| Error::new(ErrorKind::Invalid, reason).within(&context);
         let mut seen = vec![false; parent.size()];
         for &rank in ranks {
@@ -199,6 +201,7 @@ impl Communicator {
     ///
     /// It needs no other rank, and works with any communicator and transport.
     pub fn shared_buffer<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        self.shared().check_process()?;
         SharedBuffer::new(&self.shared().arena, len)
             .map_err(|error| error.within(format_args!("rank {}", self.rank())))
     }
@@ -210,6 +213,7 @@ impl Communicator {
 
     /// Writes this rank's [record](crate::record) of its latest calls and messages, and returns where.
     pub fn write_record(&self) -> Result<PathBuf> {
+        self.shared().check_process()?;
         self.shared().engine.lock().core.write_record()
     }
 
@@ -218,7 +222,8 @@ impl Communicator {
     /// # Errors
     ///
     /// What no call has reported: the first failure of a request that had been dropped, or a
-    /// [`Mismatch`](ErrorKind::Mismatch) in a last collective in which this rank only sent.
+    /// [`Mismatch`](ErrorKind::Mismatch) in a last collective in which this rank only sent. It is
+    /// [`PeerLost`](ErrorKind::PeerLost) if something that this rank sent may not have arrived.
     pub fn close(self) -> Result<()> {
         self.shared().close()
     }
@@ -275,13 +280,17 @@ impl fmt::Debug for Communicator {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.session.0.engine.lock().core.release(self.index);
+        if !self.session.0.is_inherited() {
+            self.session.0.engine.lock().core.release(self.index);
+        }
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if let Err(error) = self.0.close() {
+        if self.0.is_inherited() {
+            std::mem::forget(self.0.clone());
+        } else if let Err(error) = self.0.close() {
             tracing::warn!("rank {} was dropped, and nobody has seen this: {error}", self.0.local);
         }
     }

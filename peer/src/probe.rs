@@ -18,6 +18,7 @@ impl Communicator {
     /// sees only the next eager message, which may be the first piece of a longer send, or part of
     /// a collective. A probe that fails poisons nothing.
     pub fn probe(&self, source: Rank, tag: u32) -> Result<Status> {
+        self.shared().check_process()?;
         let limit = self.shared().engine.lock().core.timeout;
         let found = self.look_for(source, tag, limit, false)?;
         found.ok_or_else(|| {
@@ -41,6 +42,7 @@ impl Communicator {
             return Err(self.probing(source, Error::new(ErrorKind::Invalid, invalid)));
         }
         let shared = self.shared();
+        shared.check_process()?;
         let mut engine = shared.engine.lock();
         let from = engine.core.group(self.index()).pattern(source, tag).from;
         let mut probe = Probe {

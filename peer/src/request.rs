@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use accl_protocol::call::Op;
 use accl_protocol::group::Status;
 use accl_protocol::machine::{Buffers, Progress};
-use parking_lot::Mutex;
+use accl_transports::process::Mutex;
 
 use crate::communicator::Session;
 use crate::engine::{Awaited, Engine, Patience, Run, RunId, Shared, Task, Waiter, Work, settle};
@@ -111,6 +111,10 @@ impl<I: Input + Send + 'static, O: Output + Send + 'static> Request<I, O> {
             issued: Instant::now(),
             state: Mutex::new(state),
         });
+        if let Err(error) = session.0.check_process() {
+            slot.finish(Err(error));
+            return Self { session, slot };
+        }
         let mut engine = session.0.engine.lock();
         let run = task.and_then(|mut task| {
             session.0.rouse(&mut engine)?;
@@ -153,6 +157,9 @@ impl<I, O> Request<I, O> {
     /// If so, the request is over with [`ErrorKind::Cancelled`], its output is untouched, and a later send
     /// goes to another receive. Otherwise it goes on, as every other kind of call does. It never blocks.
     pub fn cancel(&self) -> bool {
+        if self.session.0.is_inherited() {
+            return false;
+        }
         let Some(&id) = self.slot.marks.id.get().filter(|_| self.slot.receives) else { return false };
         let mut engine = self.session.0.engine.lock();
         if !self.slot.is_over() {
@@ -176,7 +183,17 @@ impl<I, O> Request<I, O> {
         Some(self.slot.state.lock().outcome.clone()?.ok()?.0)
     }
 
+    /// In a forked child nothing would ever end the call.
+    fn fail_if_inherited(&self) {
+        if let Err(error) = self.session.0.check_process()
+            && !self.slot.is_over()
+        {
+            self.slot.end(Err(error));
+        }
+    }
+
     fn drive(&self, patience: Patience) -> bool {
+        self.fail_if_inherited();
         let shared = &self.session.0;
         self.slot.is_over() || shared.wait(&mut shared.engine.lock(), patience, &mut Over(&self.slot.marks))
     }
@@ -198,6 +215,7 @@ impl<I, O> Future for Request<I, O> {
     type Output = Result<Finished<I, O>, Failed<I, O>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.fail_if_inherited();
         // A request that has been pending once is in the progress thread's hands.
         let handed_over = self.slot.state.lock().waker.is_some();
         if handed_over || !self.drive(Patience::Within(POLL)) {
@@ -225,13 +243,27 @@ impl<I, O> Drop for Request<I, O> {
         state.dropped = true;
         let unseen = state.operation.as_ref().and_then(|_| state.outcome.clone()?.err());
         drop(state);
-        if let Some(error) = unseen {
+        if let Some(error) = unseen.filter(|_| !self.session.0.is_inherited()) {
             self.session.0.engine.lock().note_unseen(error);
         }
     }
 }
 
 impl<I, O> Slot<I, O> {
+    /// Says whether the program still holds the request.
+    fn end(&self, outcome: Result<Status>) -> bool {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        if let Err(error) = &outcome
+            && error.is_harmless()
+            && error.kind() == ErrorKind::PeerLost
+        {
+            self.marks.lost.get_or_init(|| error.clone());
+        }
+        state.outcome = Some(outcome.map(|status| (now - self.issued, status)));
+        self.marks.ended.store(((now - self.born).as_nanos() as u64).max(1), Ordering::Release);
+        !state.dropped
+    }
+
     fn is_over(&self) -> bool {
         self.marks.ended().is_some()
     }
@@ -255,16 +287,7 @@ impl<I: Input + Send, O: Output + Send> Work for Slot<I, O> {
     }
 
     fn finish(&self, outcome: Result<Status>) -> bool {
-        let (mut state, now) = (self.state.lock(), Instant::now());
-        if let Err(error) = &outcome
-            && error.is_harmless()
-            && error.kind() == ErrorKind::PeerLost
-        {
-            self.marks.lost.get_or_init(|| error.clone());
-        }
-        state.outcome = Some(outcome.map(|status| (now - self.issued, status)));
-        self.marks.ended.store(((now - self.born).as_nanos() as u64).max(1), Ordering::Release);
-        !state.dropped
+        self.end(outcome)
     }
 
     fn wake(&self) {
@@ -284,6 +307,7 @@ impl<I: Input + Send, O: Output + Send> Work for Slot<I, O> {
 
 impl<I, O> Pending for Request<I, O> {
     fn watched(&self) -> Option<Watched<'_>> {
+        self.fail_if_inherited();
         Some(Watched { shared: &self.session.0, marks: &self.slot.marks })
     }
 }

@@ -15,6 +15,7 @@ impl Communicator {
         faults::unsupported(self.roster(), 0..self.size(), "split").map_err(|refusal| {
             Error::refused(*refusal).within(format_args!("rank {}: split", self.rank()))
         })?;
+        self.shared().check_process()?;
         let earlier = self.shared().engine.lock().core.count_split(self.index());
         let mut all = vec![[0i64; 3]; self.size()];
         self.allgather([colour.map_or(-1, i64::from), key, earlier.cast_signed()], all.as_flattened_mut())?;

@@ -13,12 +13,13 @@ use accl_protocol::schedule::Algorithm;
 use accl_protocol::settings::RankKind;
 use accl_protocol::{Node, Rank};
 use accl_transports::emulator::{self, Backend};
+use accl_transports::process::{Descriptor, Origin, SignalThread};
 use accl_transports::rdma::ENDPOINT_BYTES;
 use accl_transports::{Listening, Member, Network, Transport};
 
 use crate::cluster::{self, Cluster, TransportKind};
 use crate::communicator::{self, Session};
-use crate::engine::{Constructor, HASTY, Shared};
+use crate::engine::{Constructor, HASTY, Shared, inherited};
 use crate::greeting::Sharing;
 use crate::{Communicator, Error, ErrorKind, Result, greeting};
 
@@ -62,7 +63,12 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
         TransportKind::Udp => accl_transports::udp::listen(&network),
         TransportKind::Quic => accl_transports::quic::listen(&network, &cluster.load_credentials()?),
     };
-    Ok(Listener { cluster: cluster.clone(), rank, listening: listening? })
+    Ok(Listener {
+        cluster: cluster.clone(),
+        rank,
+        listening: Claim { listening: Some(listening?), origin: Origin::here() },
+        takes_signal: !SignalThread::is_blocked(),
+    })
 }
 
 /// A rank that holds its address and has not yet reached the others.
@@ -80,7 +86,34 @@ pub fn listen(cluster: &Cluster, rank: Rank) -> Result<Listener> {
 pub struct Listener {
     cluster: Cluster,
     rank: Rank,
-    listening: Box<dyn Listening>,
+    listening: Claim,
+    /// Whether the program's thread, which need not be the one that connects, leaves `SIGUSR1` unblocked.
+    takes_signal: bool,
+}
+
+/// A transport that holds its address. A forked child neither uses nor drops its copy.
+struct Claim {
+    /// Absent once it has been taken to connect.
+    listening: Option<Box<dyn Listening>>,
+    origin: Origin,
+}
+
+impl Claim {
+    fn get(&mut self, rank: Rank) -> Result<&mut Box<dyn Listening>> {
+        self.listening.as_mut().filter(|_| !self.origin.is_inherited()).ok_or_else(|| inherited(rank))
+    }
+
+    fn take(mut self, rank: Rank) -> Result<Box<dyn Listening>> {
+        self.listening.take_if(|_| !self.origin.is_inherited()).ok_or_else(|| inherited(rank))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            std::mem::forget(self.listening.take());
+        }
+    }
 }
 
 impl Listener {
@@ -89,7 +122,7 @@ impl Listener {
     /// An FPGA's host needs it before [`connect`](Self::connect). CPU ranks exchange theirs by themselves.
     pub fn export_endpoint(&mut self, rank: Rank) -> Result<[u8; ENDPOINT_BYTES]> {
         self.check_other(rank)?;
-        Ok(self.listening.export(rank)?)
+        Ok(self.listening.get(self.rank)?.export(rank)?)
     }
 
     /// Connects this rank's end to the `endpoint` that the host of the FPGA `rank` has sent.
@@ -97,7 +130,7 @@ impl Listener {
     /// That of a CPU rank is checked and not used, so that a program can treat all ranks alike.
     pub fn import_endpoint(&mut self, rank: Rank, endpoint: &[u8]) -> Result<()> {
         self.check_other(rank)?;
-        Ok(self.listening.import(rank, endpoint)?)
+        Ok(self.listening.get(self.rank)?.import(rank, endpoint)?)
     }
 
     /// Reaches every other rank, and checks that the CPU ranks among them have the same cluster.
@@ -123,14 +156,14 @@ impl Listener {
         if let Some(path) = std::env::var_os(ENDPOINTS_VARIABLE).filter(|_| rdma && self.cluster.has_fpga()) {
             self.exchange_through(path.as_ref()).map_err(context)?;
         }
-        let Self { cluster, listening, .. } = self;
-        let mut transport = listening.connect().map_err(|error| context(error.into()))?;
+        let Self { cluster, listening, takes_signal, .. } = self;
+        let mut transport = listening.take(rank)?.connect().map_err(|error| context(error.into()))?;
         let agreement = greeting::exchange(&cluster, rank, &mut *transport).map_err(|error| {
             transport.close(cluster.timeout.min(HASTY));
             context(error)
         })?;
         let roster = cluster.seated(|node| agreement.sharing[node]);
-        let shared = Shared::new(cluster, rank, wrap(transport), &agreement)?;
+        let shared = Shared::new(cluster, rank, wrap(transport), &agreement, takes_signal)?;
         let core = &mut shared.engine.lock().core;
         Ok(Communicator::new(Arc::new(Session(shared.clone())), core, roster, rank, Constructor::World))
     }
@@ -142,7 +175,8 @@ impl Listener {
         for &rank in &others {
             records[rank] = self.export_endpoint(rank)?;
         }
-        let exchanged = UnixStream::connect(path).and_then(|mut socket| {
+        let exchanged = UnixStream::connect(path).and_then(Descriptor::adopt).and_then(|socket| {
+            let mut socket = &*socket;
             socket.set_read_timeout(Some(self.cluster.timeout))?;
             socket.set_write_timeout(Some(self.cluster.timeout))?;
             socket.write_all(records.as_flattened())?;

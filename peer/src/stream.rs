@@ -60,6 +60,7 @@ impl Stream {
 
     /// [`write`](Self::write), for little-endian bytes.
     pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        self.session.0.check_process()?;
         let mut engine = self.session.0.engine.lock();
         if engine.core.sources.cost() + bytes.len() > MAX_HELD_BYTES {
             let message =
@@ -85,6 +86,7 @@ impl Stream {
 
     /// [`read`](Self::read), for little-endian bytes.
     pub fn read_bytes(&self, bytes: &mut [u8]) -> Result<Node> {
+        self.session.0.check_process()?;
         if bytes.is_empty() {
             return Ok(self.session.0.local);
         }
@@ -119,6 +121,7 @@ fn await_sinks<T>(
     limit: Duration,
     take: impl FnMut(&mut Streams) -> Option<T>,
 ) -> Result<Option<T>> {
+    shared.check_process()?;
     let mut reader = Reader { take, outcome: Ok(None) };
     shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
     reader.outcome

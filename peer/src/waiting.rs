@@ -58,7 +58,9 @@ fn ended(requests: &[impl Pending]) -> impl Iterator<Item = (u64, usize)> {
 }
 
 fn wait_for(requests: &[impl Pending], goal: Goal) {
-    let mut ranks = requests.iter().filter_map(Pending::watched).map(|watched| watched.shared);
+    // What a forked child has inherited is over.
+    let ranks = requests.iter().filter_map(Pending::watched).map(|watched| watched.shared);
+    let mut ranks = ranks.filter(|rank| !rank.is_inherited());
     let Some(first) = ranks.next() else { return };
     let mut waiter = Several { requests, goal, rank: first, over: 0 };
     if waiter.is_done() {

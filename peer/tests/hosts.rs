@@ -22,7 +22,11 @@ fn main() -> ExitCode {
         be_a_stranger(&text);
         return ExitCode::SUCCESS;
     }
-    let mut tests: Vec<(&str, fn())> = vec![("auto_spans_two_hosts", auto_spans_two_hosts)];
+    let mut tests: Vec<(&str, fn())> = vec![
+        ("auto_spans_two_hosts", auto_spans_two_hosts),
+        ("udp_keeps_to_the_lower_mtu", udp_keeps_to_the_lower_mtu),
+        ("dials_share_ports_and_avoid_those_of_ranks", dials_share_ports_and_avoid_those_of_ranks),
+    ];
     match Command::new("/bin/true").uid(NOBODY).status() {
         Ok(_) if rustix::process::geteuid().is_root() => {
             tests.push(("another_user_is_kept_out", another_user_is_kept_out))
@@ -37,18 +41,53 @@ fn auto_spans_two_hosts() {
     for (family, port) in [(Family::Tuned, 5000), (Family::Firmware, 5100)] {
         // Neither host's ranks are consecutive.
         let places = [0, 1, 0, 1, 0].map(|host| &hosts[host]);
-        let entry = |(host, port): (&&Host, u16)| {
-            format!("[[rank]]\nkind = \"cpu\"\naddress = \"{}:{port}\"\n", host.ip)
-        };
-        let text: String = places.iter().zip(port..).map(entry).collect();
-        let builder = ClusterBuilder::new().transport(TransportKind::Auto).schedule(family);
-        let cluster = &builder.timeout(Duration::from_secs(60)).parse(&text).unwrap();
-        thread::scope(|scope| {
-            for (rank, host) in places.into_iter().enumerate() {
-                scope.spawn(move || host.enter(|| make_calls(&accl_peer::join(cluster, rank).unwrap())));
-            }
-        });
+        run_on(
+            &places,
+            ClusterBuilder::new().transport(TransportKind::Auto).schedule(family),
+            port,
+            make_calls,
+        );
     }
+}
+
+/// D8.
+fn udp_keeps_to_the_lower_mtu() {
+    let hosts = Host::pair(9000);
+    hosts[1].run(&format!("ip link set {} mtu 1500", accl_testbed::INTERFACE));
+    run_on(&[&hosts[0], &hosts[1]], ClusterBuilder::new().transport(TransportKind::Udp), 5000, |world| {
+        let mut values = vec![1i64; 50_000];
+        world.allreduce_in_place(&mut values, Sum).unwrap();
+        expect(&values, |_| 2);
+    });
+}
+
+/// T1. There are 66 links and 40 ephemeral ports, and the ranks listen at twelve of those.
+fn dials_share_ports_and_avoid_those_of_ranks() {
+    let [host, _] = Host::pair(1500);
+    host.set("ipv4/ip_local_port_range", "5000 5039");
+    run_on(&[&host; 12], ClusterBuilder::new().transport(TransportKind::Tcp), 5000, |world| {
+        world.barrier().unwrap()
+    });
+}
+
+/// Runs a rank on each of `places`, at the ports from `port`.
+fn run_on(places: &[&Host], builder: ClusterBuilder, port: u16, work: impl Fn(&Communicator) + Sync) {
+    let entry =
+        |(host, port): (&&Host, u16)| format!("[[rank]]\nkind = \"cpu\"\naddress = \"{}:{port}\"\n", host.ip);
+    let text: String = places.iter().zip(port..).map(entry).collect();
+    let cluster = &builder.timeout(Duration::from_secs(60)).parse(&text).unwrap();
+    let work = &work;
+    thread::scope(|scope| {
+        for (rank, host) in places.iter().enumerate() {
+            scope.spawn(move || {
+                host.enter(|| {
+                    let world = accl_peer::join(cluster, rank).unwrap();
+                    work(&world);
+                    world.close().unwrap();
+                })
+            });
+        }
+    });
 }
 
 fn make_calls(world: &Communicator) {
@@ -76,6 +115,11 @@ fn make_calls(world: &Communicator) {
         let input = world.start(op::bcast(input, 3)).wait().unwrap().output;
         expect(&input, |index| value(3, index));
         world.barrier().unwrap();
+    }
+    // No link to a neighbour is over TCP. The columns are the two ends' addresses.
+    for row in fs::read_to_string("/proc/thread-self/net/tcp").unwrap().lines().skip(1) {
+        let ips: Vec<_> = row.split_whitespace().skip(1).take(2).map(|end| end.split(':').next()).collect();
+        assert_ne!(ips[0], ips[1], "{row}");
     }
     // TCP between neighbours would have put megabytes on the loopback interface.
     let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap();

@@ -12,6 +12,7 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags, SocketType};
 use socket2::{Domain, Socket, Type};
 
+use crate::process::Descriptor;
 use crate::{Symptom, sys};
 
 /// How old a card's own ARP request may be and still show that it is up: as long as Linux trusts a reply.
@@ -86,15 +87,17 @@ fn is_on_link(own: IpAddr, card: IpAddr) -> io::Result<bool> {
     Ok(!card.is_loopback() && probe.local_addr()?.as_socket().is_none_or(|source| source.ip() != card))
 }
 
-fn udp_socket(own: IpAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None)?;
+fn udp_socket(own: IpAddr) -> io::Result<Descriptor<Socket>> {
+    let socket = Descriptor::open(|| Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None))?;
     socket.bind(&SocketAddr::new(own, 0).into())?;
     Ok(socket)
 }
 
 /// Every IPv4 neighbour. `/proc/net/arp` would not tell an old entry from a fresh one.
 fn table() -> io::Result<Vec<NeighbourMessage>> {
-    let socket = net::socket_with(net::AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    let socket = Descriptor::open(|| {
+        Ok(net::socket_with(net::AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
+    })?;
     let mut query = NeighbourMessage::default();
     query.header.family = AddressFamily::Inet;
     let mut request = NetlinkMessage::from(RouteNetlinkMessage::GetNeighbour(query));

@@ -17,7 +17,7 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
         all if all == near.len() => shm::listen(network),
         1 => tcp::listen(network),
         _ => Ok(Box::new(Both {
-            parts: [tcp::listen(network)?, shm::listen_among_neighbours(network)?],
+            parts: [tcp::listen_among(network, |node| !near[node])?, shm::listen_among_neighbours(network)?],
             near,
         })),
     }
@@ -79,9 +79,7 @@ impl Transport for Both<Box<dyn Transport>> {
     }
 
     fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
-        let Self { parts: [far, local], near } = self;
-        far.watch(&|node| !near[node] && reading(node), watch);
-        local.watch(reading, watch);
+        self.parts.iter_mut().for_each(|part| part.watch(reading, watch));
     }
 
     fn arena(&self) -> Option<Arc<Arena>> {
@@ -90,5 +88,9 @@ impl Transport for Both<Box<dyn Transport>> {
 
     fn close(&mut self, limit: Duration) {
         self.parts.iter_mut().rev().for_each(|part| part.close(limit));
+    }
+
+    fn undelivered(&self) -> Option<(Node, LinkError)> {
+        self.parts.iter().find_map(|part| part.undelivered())
     }
 }

@@ -17,14 +17,22 @@ pub struct Greeting {
     size: U32,
     from: U32,
     to: U32,
-    reserved: [u8; 36],
+    /// Over UDP, the largest datagram that the sender's route takes. Otherwise zero.
+    datagram: U32,
+    reserved: [u8; 32],
 }
 
 impl Greeting {
     /// This rank's greeting to `to`.
     pub(crate) fn encode(network: &Network, to: Node) -> [u8; WORD] {
-        let [size, from, to] = [network.members.len(), network.local, to].map(|value| U32::new(value as u32));
-        zerocopy::transmute!(Self { magic: MAGIC, size, from, to, reserved: [0; 36] })
+        Self::encode_with_datagram(network, to, 0)
+    }
+
+    /// The same from a rank that can exchange datagrams of `datagram` bytes with it (D8).
+    pub(crate) fn encode_with_datagram(network: &Network, to: Node, datagram: usize) -> [u8; WORD] {
+        let [size, from, to, datagram] =
+            [network.members.len(), network.local, to, datagram].map(|value| U32::new(value as u32));
+        zerocopy::transmute!(Self { magic: MAGIC, size, from, to, datagram, reserved: [0; 32] })
     }
 
     /// Reads a greeting, if `bytes` are one.
@@ -45,6 +53,11 @@ impl Greeting {
     /// The ranks in the sender's cluster.
     pub fn size(&self) -> usize {
         self.size.get() as usize
+    }
+
+    /// The largest datagram that the sender takes, if it has said.
+    pub(crate) fn datagram(&self) -> Option<usize> {
+        Some(self.datagram.get() as usize).filter(|&size| size > 0)
     }
 
     /// Checks that the sender is `node` of the same cluster, and says how it differs otherwise.

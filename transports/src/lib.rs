@@ -5,7 +5,9 @@
 
 mod arp;
 pub mod auto;
+mod awaited;
 mod deadline;
+mod delivery;
 mod dropped;
 pub mod emulator;
 #[cfg(feature = "fuzzing")]
@@ -43,7 +45,7 @@ pub use deadline::Deadline;
 pub use swap::{SwapError, swap};
 pub use watch::{Bell, Watch};
 
-/// A connected set of links. No method but [`close`](Self::close) blocks.
+/// A connected set of links. No method but [`close`](Self::close) and [`acknowledge`](Self::acknowledge) blocks.
 pub trait Transport: Links + Send {
     /// Does the work that no single link asks for: accepting, draining a shared socket, timers.
     ///
@@ -76,7 +78,13 @@ pub trait Transport: Links + Send {
     /// lost, unless its receiver has not taken it within `limit`.
     fn close(&mut self, limit: Duration);
 
-    /// After [`close`](Self::close): a node that may not have got all that was flushed to it, and why.
+    /// Tells peers what has arrived, where no kernel would: the process is about to exit without closing.
+    fn acknowledge(&mut self) {
+        self.progress();
+    }
+
+    /// After [`close`](Self::close): a node that may not have got all the data that was flushed to it, and why.
+    /// Greetings, notices and offers are not data.
     fn undelivered(&self) -> Option<(Node, LinkError)> {
         None
     }
@@ -129,6 +137,11 @@ pub struct Network {
 }
 
 impl Network {
+    /// How much rarer than in a small job a rank's probes of each peer are, so that together they stay as many.
+    fn probe_spacing(&self) -> u32 {
+        self.members.len().div_ceil(16) as u32
+    }
+
     /// Whether `node` is on this rank's host.
     fn is_neighbour(&self, node: Node) -> bool {
         host(self.members[node].address) == host(self.members[self.local].address)

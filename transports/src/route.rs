@@ -11,6 +11,7 @@ use accl_protocol::settings::RankKind;
 use rustix::net::sockopt;
 
 use crate::packets::{MAX_PACKET, MIN_PACKET};
+use crate::process::{Descriptor, is_out_of_descriptors};
 use crate::{Network, StartError};
 
 impl Network {
@@ -35,6 +36,9 @@ impl Network {
 
     /// Explains a failure to claim this rank's address.
     pub(crate) fn unbound(&self, error: io::Error) -> StartError {
+        if is_out_of_descriptors(&error) {
+            return error.into();
+        }
         let reason = match error.kind() {
             io::ErrorKind::AddrNotAvailable => {
                 "this host has no such address; check the rank number, and the entry against `ip address`"
@@ -52,7 +56,7 @@ impl Network {
     pub(crate) fn mtu(&self, node: Node) -> Result<usize, StartError> {
         let (mut from, to) = (self.address(), self.members[node].address);
         from.set_port(0);
-        let probe = UdpSocket::bind(from).map_err(|error| self.unbound(error))?;
+        let probe = Descriptor::open(|| UdpSocket::bind(from)).map_err(|error| self.unbound(error))?;
         probe
             .connect(to)
             .map_err(|error| self.unusable(node, format!("no route from {}: {error}", from.ip())))?;

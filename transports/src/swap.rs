@@ -6,6 +6,7 @@ use accl_protocol::Node;
 use accl_protocol::header::{Header, Kind};
 use accl_protocol::links::{Hint, LinkError, Taken};
 
+use crate::awaited::Awaited;
 use crate::{Deadline, Transport, Watch};
 
 /// The longest message, which holds a cluster file.
@@ -29,20 +30,24 @@ pub fn swap<'a>(
 ) -> Result<Vec<Vec<u8>>, SwapError> {
     let mut deadline = Deadline::after(timeout);
     let mut swaps: Vec<Swap> = peers.iter().map(|&node| Swap { node, ..Swap::default() }).collect();
+    let (mut awaited, mut watch) = (Awaited::new(), Watch::new(timeout));
     loop {
         transport.progress();
-        let mut missing = None;
+        let mut missing = Vec::new();
         for (index, swap) in swaps.iter_mut().enumerate() {
             let node = swap.node;
             if !swap
                 .advance(transport, text(index))
                 .map_err(|cause| SwapError { node, cause: Some(cause) })?
             {
-                missing.get_or_insert(node);
+                missing.push(node);
             }
         }
-        let Some(node) = missing else { return Ok(swaps.into_iter().map(|swap| swap.received).collect()) };
-        let mut watch = Watch::new(deadline.nap().ok_or(SwapError { node, cause: None })?);
+        let Some(&node) = missing.first() else {
+            return Ok(swaps.into_iter().map(|swap| swap.received).collect());
+        };
+        awaited.log(deadline.waited(), missing);
+        watch.renew(deadline.nap().ok_or(SwapError { node, cause: None })?);
         let reading = |node| peers.binary_search(&node).is_ok_and(|at| !swaps[at].has_received());
         transport.watch(&reading, &mut watch);
         watch.sleep();

@@ -104,16 +104,21 @@ pub(crate) fn other_user(socket: impl AsFd) -> io::Result<u32> {
     Ok(process_user_group[1])
 }
 
-/// Whether the peer of a TCP socket has yet to acknowledge more than `slack` bytes (`SIOCOUTQ`), and still can.
+/// Whether the peer of a TCP socket has yet to acknowledge more than `slack` bytes, and still can.
 pub(crate) fn is_owing(socket: &TcpStream, slack: usize) -> bool {
+    unacknowledged(socket) > slack && tcp_info(socket).is_ok_and(|info| info.open)
+}
+
+/// The bytes written to a TCP socket that its peer has not acknowledged (`SIOCOUTQ`). A reset leaves the count as it was.
+pub(crate) fn unacknowledged(socket: &TcpStream) -> usize {
     let mut bytes: c_int = 0;
     // SAFETY: this request writes one int.
-    let result = check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) });
-    result.is_ok() && bytes as usize > slack && tcp_info(socket).is_ok_and(|info| info.open)
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })
+        .map_or(0, |_| bytes as usize)
 }
 
 /// Has `hook` run when the process calls `exit`, or this library is unloaded.
-pub(crate) fn at_exit(hook: extern "C" fn()) {
+pub fn at_exit(hook: extern "C" fn()) {
     // SAFETY: `hook` is a safe function, and the C library runs it before the code is unmapped.
     unsafe { libc::atexit(hook) };
 }

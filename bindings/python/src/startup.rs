@@ -123,7 +123,7 @@ impl Listener {
     fn _connect(&self, py: Python<'_>) -> PyResult<Handle> {
         let listener = self.0.lock().take().ok_or_else(used)?;
         let (sender, mut receiver) = mpsc::channel();
-        std::thread::Builder::new().spawn(move || drop(sender.send(listener.connect())))?;
+        accl_transports::process::spawn("accl-start", move || drop(sender.send(listener.connect())))?;
         loop {
             let receiver = &mut receiver;
             match py.detach(move || receiver.recv_timeout(SIGNAL_PERIOD)) {

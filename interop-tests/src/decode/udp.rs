@@ -211,16 +211,16 @@ fn is_flawed_header(bytes: &[u8]) -> bool {
 fn first_len(bytes: Span<'_>, prefix: &Prefix) -> usize {
     let follows = |at: &usize| {
         Prefix::decode(&bytes.seen[*at..]).is_some_and(|next| {
+            let is_granted = next.credit.get().wrapping_sub(prefix.credit.get()) < MAX_GRANT;
             next.number == prefix.number.get().wrapping_add(1)
-                && next.credit.get().wrapping_sub(prefix.credit.get()) < MAX_GRANT
+                && (is_granted || next.purpose == Purpose::Receipt)
         })
     };
     let searched = &bytes.seen[..bytes.seen.len().min(MAX_PACKET + 1)];
-    // After data, a receiver's offload may put a status or a goodbye.
-    let [data, status, goodbye] =
-        [Purpose::Data, Purpose::Status, Purpose::Goodbye].map(|purpose| purpose as u8);
-    memchr::memchr3_iter(data, status, goodbye, searched)
-        .filter(|&at| at > PREFIX)
+    // After data, a receiver's offload may put a datagram that is only a prefix.
+    let followers = [Purpose::Data, Purpose::Status, Purpose::Goodbye, Purpose::Query, Purpose::Receipt];
+    (PREFIX + 1..searched.len())
+        .filter(|&at| followers.iter().any(|&purpose| searched[at] == purpose as u8))
         .find(follows)
         .unwrap_or(bytes.len)
 }

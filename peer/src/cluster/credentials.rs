@@ -7,7 +7,8 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use accl_transports::quic::Credentials;
+use accl_transports::process::{Descriptor, is_out_of_descriptors};
+use accl_transports::quic::{Credentials, CredentialsError};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{CREDENTIALS_VARIABLE, Cluster, ClusterError};
@@ -41,7 +42,10 @@ impl CredentialsFile {
     ///
     /// Until then, this user's other processes on this host can read them at [`path`](Self::path).
     pub fn temporary() -> io::Result<Self> {
-        let mut file = File::from(memfd_create("credentials", MemfdFlags::CLOEXEC)?);
+        // A forked child may be one of the ranks, so it keeps this copy, which is no standard stream either.
+        let mut file =
+            Descriptor::open(|| Ok(File::from(memfd_create("credentials", MemfdFlags::CLOEXEC)?)))?
+                .try_clone()?;
         file.set_permissions(Permissions::from_mode(0o600))?;
         file.write_all(Credentials::generate()?.as_bytes())?;
         let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
@@ -61,7 +65,7 @@ impl PartialEq for CredentialsFile {
 }
 
 impl Cluster {
-    pub(crate) fn load_credentials(&self) -> Result<Credentials, ClusterError> {
+    pub(crate) fn load_credentials(&self) -> crate::Result<Credentials> {
         let CredentialsFile { path, held } = self.credentials.as_ref().ok_or_else(|| {
             ClusterError::new(format!(
                 "transport quic needs credentials: make them with `accl credentials FILE`, copy the file to \
@@ -70,8 +74,10 @@ impl Cluster {
         })?;
         // A forked process has the descriptor even after its parent has ended.
         let own = held.as_ref().map(|file| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())));
-        Credentials::load(own.as_ref().unwrap_or(path))
-            .map_err(|error| ClusterError::new(format!("credentials {}: {error}", path.display())))
+        Credentials::load(own.as_ref().unwrap_or(path)).map_err(|error| match error {
+            CredentialsError::Unreadable(error) if is_out_of_descriptors(&error) => error.into(),
+            error => ClusterError::new(format!("credentials {}: {error}", path.display())).into(),
+        })
     }
 }
 

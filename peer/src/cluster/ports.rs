@@ -11,14 +11,19 @@ use std::ops::Range;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use parking_lot::Mutex;
+use accl_transports::process::{Descriptor, Mutex, Origin};
 
 use super::ClusterError;
 
 /// Reserves `runs` runs of `length` consecutive ports, and returns the first port of each.
 pub(super) fn reserve(runs: usize, length: usize) -> Result<Vec<u16>, ClusterError> {
-    static CLAIMS: Mutex<Claims> = Mutex::new(Claims { next: None, held: VecDeque::new() });
-    CLAIMS.lock().reserve(runs, length).map_err(|error| {
+    static CLAIMS: Mutex<Option<Claims>> = Mutex::new(None);
+    let mut slot = CLAIMS.lock();
+    // A forked child makes claims of its own.
+    std::mem::forget(slot.take_if(|claims| claims.origin.is_inherited()));
+    let claims =
+        slot.get_or_insert_with(|| Claims { next: None, held: VecDeque::new(), origin: Origin::here() });
+    claims.reserve(runs, length).map_err(|error| {
         ClusterError::new(format!("cannot find {} free loopback ports: {error}", runs * length))
     })
 }
@@ -33,7 +38,8 @@ struct Claims {
     /// Where the last search stopped.
     next: Option<u16>,
     /// Block numbers with their claims, oldest first.
-    held: VecDeque<(u16, UnixDatagram)>,
+    held: VecDeque<(u16, Descriptor<UnixDatagram>)>,
+    origin: Origin,
 }
 
 impl Claims {
@@ -69,7 +75,7 @@ impl Claims {
     /// Claims a block, unless it is claimed already.
     fn claim(&mut self, block: u16) -> io::Result<bool> {
         let name = SocketAddr::from_abstract_name(format!("accl-peer/ports/{}", block * BLOCK))?;
-        match UnixDatagram::bind_addr(&name) {
+        match Descriptor::open(|| UnixDatagram::bind_addr(&name)) {
             Ok(socket) => self.held.push_back((block, socket)),
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(false),
             Err(error) => return Err(error),

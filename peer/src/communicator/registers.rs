@@ -15,6 +15,9 @@ impl Communicator {
     ///
     /// In the `tuned` family they count whole sends, and collectives have numbers of their own (X4).
     pub fn sequences(&self) -> Vec<Sequence> {
+        if self.shared().is_inherited() {
+            return Vec::new();
+        }
         let core = &mut self.shared().engine.lock().core;
         (0..self.size()).map(|rank| *core.group(self.0.index).pair_sequence(rank)).collect()
     }
@@ -46,17 +49,22 @@ impl Communicator {
     ///
     /// The other ranks are not told, as an FPGA's reset tells nobody.
     pub fn abandon(&self) {
+        if self.shared().is_inherited() {
+            return;
+        }
         let mut engine = self.shared().engine.lock();
         engine.core.abandon(self.0.index, Error::new(ErrorKind::Closed, "it was abandoned"));
         engine.announce();
     }
 
     /// The roster with the settings that are in force.
-    pub(super) fn current_roster(&self) -> Arc<Roster> {
-        self.shared().engine.lock().core.group(self.0.index).roster().clone()
+    pub(super) fn current_roster(&self) -> Result<Arc<Roster>> {
+        self.shared().check_process()?;
+        Ok(self.shared().engine.lock().core.group(self.0.index).roster().clone())
     }
 
     fn between_calls(&self, entries: usize, change: impl FnOnce(&mut Group)) -> Result<()> {
+        self.shared().check_process()?;
         let core = &mut self.shared().engine.lock().core;
         if entries != self.size() {
             return Err(self.invalid_change(format!("there are {entries} entries for {} ranks", self.size())));

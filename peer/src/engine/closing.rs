@@ -9,7 +9,7 @@ use accl_protocol::failure::Failure;
 use accl_protocol::group::{Collective, Group};
 use accl_protocol::header::Stamp;
 use accl_protocol::machine::Progress;
-use parking_lot::MutexGuard;
+use accl_transports::process::MutexGuard;
 
 use super::notices::{CLOSING, Notice, other_cpus};
 use super::{Core, Engine, Patience, Shared, Waiter, comm, requests};
@@ -24,6 +24,7 @@ const PARTING: Duration = Duration::from_millis(200);
 impl Shared {
     /// Finishes the requests that other ranks depend on, then ends the links.
     pub fn close(&self) -> Result<()> {
+        self.check_process()?;
         let mut engine = self.engine.lock();
         if engine.core.closed {
             return Ok(());
@@ -38,13 +39,13 @@ impl Shared {
         let unseen = engine.requests.take_unseen_failure();
         let core = &mut engine.core;
         let failure = core.last_failure.take().filter(|(issued, _)| *issued == core.recorder.issued());
-        let has_failed = failure.is_some();
+        let (has_failed, timeout) = (failure.is_some(), core.timeout);
         let (limit, mismatch) = match failure {
             Some((_, failed)) => {
                 self.part_after_failure(&mut engine, Notice::Failed(failed));
-                (self.cluster.timeout.min(HASTY), None)
+                (timeout.min(HASTY), None)
             }
-            None => (self.cluster.timeout, self.confirm_last_collectives(&mut engine)),
+            None => (timeout, self.confirm_last_collectives(&mut engine)),
         };
         let Engine { core, requests, sleepers, .. } = &mut *engine;
         if std::mem::replace(&mut core.closed, true) {
@@ -53,10 +54,13 @@ impl Shared {
         requests.advance(core);
         sleepers.ring();
         core.transport.close(limit);
-        let undelivered = core.transport.undelivered().filter(|_| !has_failed).map(|(node, cause)| {
-            let failure = Failure::new(node, format!("delivering to rank {node}"), cause.into());
-            Error::failed(failure).within(format_args!("rank {}: close", self.local))
-        });
+        let undelivered =
+            core.transport.undelivered().filter(|&(node, _)| !(has_failed && is_known_loss(core, node))).map(
+                |(node, cause)| {
+                    let failure = Failure::new(node, format!("delivering to rank {node}"), cause.into());
+                    Error::failed(failure).within(format_args!("rank {}: close", self.local))
+                },
+            );
         let unwritten = core.recorder.is_timeline().then(|| core.write_record().err()).flatten();
         requests::settle(&mut engine);
         self.stop_background(engine);
@@ -99,6 +103,12 @@ impl Shared {
         });
         Some(mismatch?.within(format_args!("rank {}: close", self.local)))
     }
+}
+
+/// Whether the program has been told already that what it sent to `node` may be lost: a communicator with it has failed.
+fn is_known_loss(core: &Core, node: Node) -> bool {
+    let mut failed = core.comms.iter().flatten().filter(|comm| comm.poison.is_some());
+    failed.any(|comm| comm.group.roster().seats().iter().any(|seat| seat.node == node))
 }
 
 /// An eager send ends though its receiver awaits a rendezvous, which only the offer shows.

@@ -10,6 +10,7 @@ mod notices;
 mod order;
 mod parking;
 mod posted;
+mod process;
 mod progress;
 mod report;
 mod requests;
@@ -31,12 +32,12 @@ use accl_protocol::group::Group;
 use accl_protocol::machine::Machine;
 use accl_protocol::roster::Roster;
 use accl_transports::Transport;
+use accl_transports::process::{Mutex, Origin, SignalThread};
 use accl_transports::shm::Arena;
-use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
 use crate::greeting::Agreement;
-use crate::record::{Recorder, SignalThread, Summary};
+use crate::record::{Recorder, Summary};
 use crate::{Error, ErrorKind, Result};
 pub(crate) use closing::HASTY;
 use communicators::Children;
@@ -44,6 +45,7 @@ pub(crate) use communicators::Constructor;
 use notices::{Failed, Notices};
 use order::Order;
 use posted::Usage;
+pub(crate) use process::inherited;
 use progress::{Background, Standby};
 use requests::Requests;
 pub(crate) use requests::{Work, settle};
@@ -58,6 +60,7 @@ pub(crate) struct Shared {
     /// Wakes the progress thread.
     standby: Standby,
     signal_thread: Mutex<Option<SignalThread>>,
+    origin: Origin,
     pub cluster: Cluster,
     pub local: Node,
     pub born: Instant,
@@ -130,6 +133,7 @@ impl Shared {
         local: Node,
         transport: Box<dyn Transport>,
         Agreement { sharing, job }: &Agreement,
+        takes_signal: bool,
     ) -> Result<Arc<Self>> {
         let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
         let arena = transport.arena().unwrap_or_else(Arena::private);
@@ -164,6 +168,7 @@ impl Shared {
             engine: Mutex::new(engine),
             standby: Standby::default(),
             signal_thread: Mutex::new(None),
+            origin: Origin::here(),
             cluster,
             local,
             arena,
@@ -174,10 +179,13 @@ impl Shared {
                 .map(|other| sharing[local].core.is_some() && other.core != sharing[local].core)
                 .collect(),
         });
-        let weak = Arc::downgrade(&shared);
-        *shared.signal_thread.lock() =
-            SignalThread::start(move || weak.upgrade().iter().for_each(|shared| shared.answer_signal()))?;
+        if takes_signal {
+            let weak = Arc::downgrade(&shared);
+            *shared.signal_thread.lock() =
+                SignalThread::start(move || weak.upgrade().iter().for_each(|shared| shared.answer_signal()))?;
+        }
         if lossy {
+            shared.acknowledge_at_exit();
             shared.rouse(&mut shared.engine.lock())?;
         }
         Ok(shared)

@@ -3,12 +3,12 @@
 //! It advances requests, and drains links that would lose data. It must cost a busy application
 //! nothing, so it learns that calls have stopped by looking every tick, not by being told.
 
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use accl_protocol::machine::Progress;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use accl_transports::process::{self, MutexGuard};
 
 use super::{Engine, Patience, Shared, Waiter};
 use crate::Result;
@@ -29,14 +29,15 @@ pub(super) struct Standby {
 
 impl Standby {
     fn ring(&self) {
-        *self.rung.lock() = true;
+        *self.rung.lock().unwrap_or_else(PoisonError::into_inner) = true;
         self.bell.notify_one();
     }
 
     /// Sleeps until it is rung or for `limit`, and says whether it was rung.
     fn rest(&self, limit: Duration) -> bool {
-        let mut rung = self.rung.lock();
-        self.bell.wait_while_for(&mut rung, |rung| !*rung, limit);
+        let rung = self.rung.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut rung, _) =
+            self.bell.wait_timeout_while(rung, limit, |rung| !*rung).unwrap_or_else(PoisonError::into_inner);
         std::mem::take(&mut rung)
     }
 }
@@ -69,8 +70,7 @@ impl Shared {
     pub fn rouse(self: &Arc<Self>, engine: &mut Engine) -> Result<()> {
         if engine.background.thread.is_none() && !engine.core.closed {
             let shared = self.clone();
-            let thread = std::thread::Builder::new().name("accl-progress".into());
-            engine.background.thread = Some(thread.spawn(move || shared.stand_in())?);
+            engine.background.thread = Some(process::spawn("accl-progress", move || shared.stand_in())?);
         }
         // Otherwise the thread goes dormant between requests that end at once, and each must wake it.
         engine.background.called |= !engine.background.serving;

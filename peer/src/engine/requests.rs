@@ -9,7 +9,7 @@ use accl_protocol::call::Op;
 use accl_protocol::endpoint::Posting;
 use accl_protocol::group::Status;
 use accl_protocol::machine::{Buffers, Progress};
-use parking_lot::MutexGuard;
+use accl_transports::process::MutexGuard;
 
 use super::parking::Parking;
 use super::timer::Tasks;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::machine::Progress;
+use accl_transports::process::MutexGuard;
 use accl_transports::{Bell, Deadline, Watch};
-use parking_lot::MutexGuard;
 
 use super::requests::settle;
 use super::{Awaited, Core, Engine, Run, Shared, Timer};
@@ -92,7 +92,7 @@ impl Patience {
 /// The threads that sleep on the links.
 pub(super) struct Sleepers {
     asleep: Vec<Arc<Bell>>,
-    spare: Vec<(Arc<Bell>, Vec<Node>)>,
+    spare: Vec<(Arc<Bell>, Vec<Node>, Box<Watch>)>,
     /// By node: how many sleeping steps await it.
     awaited: Vec<usize>,
     /// Whether everyone asleep has been rung.
@@ -316,8 +316,7 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
     if requests.advance(core) || own != Progress::Stuck || core.endpoint.take_news() {
         return sleepers.ring();
     }
-    let Some((bell, mut nodes)) = sleepers.spare.pop().or_else(|| Some((Bell::new().ok()?, Vec::new())))
-    else {
+    let Some((bell, mut nodes, mut watch)) = sleepers.spare.pop().or_else(|| Sleepers::equip(0).ok()) else {
         return;
     };
     waiter
@@ -327,7 +326,7 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
         .chain(requests.heads())
         .for_each(|run| run.awaits(core, |node| nodes.push(node)));
     nodes.iter().for_each(|&node| sleepers.awaited[node] += 1);
-    let mut watch = Watch::new(limit);
+    watch.renew(limit);
     let Core { transport, endpoint, local, .. } = core;
     let awaited = |node| sleepers.awaited[node] > 0 && !endpoint.is_clogged(node);
     let reading = |node| node != *local && (awaited(node) || endpoint.sweeps(node, relieve));
@@ -345,7 +344,7 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
         // The news may be another sleeper's, and be gone from the socket before it wakes.
         sleepers.ring();
     }
-    sleepers.spare.push((bell, nodes));
+    sleepers.spare.push((bell, nodes, watch));
     if !core.closed {
         core.transport.progress();
     }
@@ -353,8 +352,13 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
 
 impl Sleepers {
     pub fn new(nodes: usize) -> std::io::Result<Self> {
-        let spare = vec![(Bell::new()?, Vec::with_capacity(2 * nodes))];
+        let spare = vec![Self::equip(nodes)?];
         Ok(Self { asleep: Vec::with_capacity(1), spare, awaited: vec![0; nodes], rung: true, shy: 0 })
+    }
+
+    /// What one thread needs to sleep.
+    fn equip(nodes: usize) -> std::io::Result<(Arc<Bell>, Vec<Node>, Box<Watch>)> {
+        Ok((Bell::new()?, Vec::with_capacity(2 * nodes), Box::new(Watch::new(Duration::ZERO))))
     }
 
     /// Yields the core, unless that has lately cost a whole time slice.

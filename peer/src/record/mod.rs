@@ -6,7 +6,6 @@
 
 mod capped;
 mod recorder;
-mod signal;
 
 use std::path::PathBuf;
 
@@ -14,7 +13,6 @@ use accl_protocol::Node;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use recorder::{Recorder, Summary};
-pub(crate) use signal::SignalThread;
 
 /// The environment variable that names the folder for records.
 pub const FOLDER_VARIABLE: &str = "ACCL_RECORDS";

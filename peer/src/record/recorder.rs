@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use accl_protocol::call::Call;
 use accl_protocol::journal::{Journal, Recent};
 use accl_protocol::roster::Roster;
 use accl_protocol::settings::RankKind;
+use accl_transports::process::Descriptor;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::capped::Capped;
@@ -143,8 +145,10 @@ impl Recorder {
         let path = self.folder.join(super::file_name(&self.blank.job, self.blank.rank));
         let write = || -> io::Result<()> {
             fs::create_dir_all(&self.folder)?;
-            let mut draft = tempfile::Builder::new().prefix(".accl-").tempfile_in(&self.folder)?;
-            let mut file = BufWriter::new(Capped::new(draft.as_file_mut()));
+            let draft = tempfile::Builder::new().prefix(".accl-").make_in(&self.folder, |path| {
+                Descriptor::open(|| fs::File::options().write(true).create_new(true).mode(0o600).open(path))
+            })?;
+            let mut file = BufWriter::new(Capped::new(&**draft.as_file()));
             serde_json::to_writer(&mut file, &self.record(journal, live))?;
             file.flush()?;
             drop(file);

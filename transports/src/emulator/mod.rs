@@ -19,6 +19,9 @@ use self::link::Link;
 pub use self::packet::Backend;
 use self::packet::{Ports, Socket};
 use self::zmtp::Publisher;
+use crate::awaited::Awaited;
+use crate::delivery::untaken;
+use crate::process::is_out_of_descriptors;
 use crate::route::{no_link, patience};
 use crate::{Deadline, Listening, Network, StartError, Transport, Watch};
 
@@ -40,10 +43,17 @@ pub fn listen(network: &Network, backend: Backend) -> Result<Box<dyn Listening>,
     })?;
     let link = |node: Node| Link::new(backend, local, node, network.members[node].kind == RankKind::Fpga);
     let links = (0..nodes).map(|node| (node != local).then(|| link(node))).collect();
-    Ok(Box::new(Emulator { network: network.clone(), ports, publisher: Some(publisher), links }))
+    Ok(Box::new(Emulator {
+        undelivered: None,
+        network: network.clone(),
+        ports,
+        publisher: Some(publisher),
+        links,
+    }))
 }
 
 struct Emulator {
+    undelivered: Option<(Node, LinkError)>,
     network: Network,
     ports: Ports,
     /// Absent once the transport is closed.
@@ -55,10 +65,11 @@ impl Listening for Emulator {
     /// Waits until every subscription is in place, both ways: what is published earlier is lost (Z2).
     fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
         let mut deadline = Deadline::after(self.network.timeout);
+        let mut awaited = Awaited::new();
         let mut heard = vec![false; self.links.len()];
         while let Some(publisher) = &mut self.publisher {
             let waited = deadline.waited();
-            let (mut missing, mut watch) = (None, Watch::new(patience(waited)));
+            let (mut missing, mut watch) = (Vec::new(), Watch::new(patience(waited)));
             watch.at_most(deadline.nap().unwrap_or_default());
             publisher.progress();
             publisher.watch(&mut watch);
@@ -73,17 +84,19 @@ impl Listening for Emulator {
                         link.watch_subscription(&mut watch);
                         format!("its packet port, {address}, does not answer")
                     }
+                    Err(error) if is_out_of_descriptors(&error) => return Err(error.into()),
                     Err(error) => format!("its packet port, {address}: {error}"),
                 };
-                missing.get_or_insert((node, reason));
+                missing.push((node, reason));
             }
-            match missing {
+            awaited.log(waited, missing.iter().map(|&(node, _)| node));
+            match missing.first() {
                 None => break,
                 Some(_) if waited < self.network.timeout => watch.sleep(),
                 Some((node, reason)) => {
                     let (nodes, start) = (self.ports.nodes, self.ports.start.port());
                     let flags = format!("an emulator there needs `-s {nodes} -r {node} -p {start}`");
-                    return Err(self.network.unreached(node, format!("{reason}; {flags}")));
+                    return Err(self.network.unreached(*node, format!("{reason}; {flags}")));
                 }
             }
         }
@@ -133,6 +146,10 @@ impl Transport for Emulator {
         }
     }
 
+    fn undelivered(&self) -> Option<(Node, LinkError)> {
+        self.undelivered.clone()
+    }
+
     fn lossy(&self) -> bool {
         self.network.others(RankKind::Fpga).next().is_some()
     }
@@ -156,10 +173,8 @@ impl Transport for Emulator {
             if links.is_empty() {
                 return;
             } else if left == Duration::ZERO {
-                return tracing::warn!(
-                    "closing, though rank {} has not read all that it was sent",
-                    links[0].node
-                );
+                self.undelivered = Some((links[0].node, untaken(limit)));
+                return;
             }
             let mut watch = Watch::new(left);
             publisher.watch(&mut watch);

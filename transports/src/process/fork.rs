@@ -34,14 +34,19 @@ impl Origin {
     /// This process.
     pub fn here() -> Self {
         install_handlers();
-        Self(GENERATION.load(Ordering::Relaxed))
+        Self(generation())
     }
 
     /// Whether this process is a forked descendant of that one. It costs one load.
     #[inline]
     pub fn is_inherited(self) -> bool {
-        self.0 != GENERATION.load(Ordering::Relaxed)
+        self.0 != generation()
     }
+}
+
+#[inline]
+pub(super) fn generation() -> u32 {
+    GENERATION.load(Ordering::Relaxed)
 }
 
 /// The descriptors that a child will lose. No thread can fork while this is held.
@@ -109,6 +114,7 @@ extern "C" fn in_child() {
     // It is leaked, since the allocator's own handler may not have run yet.
     let inherited = ManuallyDrop::new(std::mem::take(&mut *open));
     make_inert(&inherited);
+    super::signal::give_back();
     drop(pipe);
 }
 

@@ -5,8 +5,14 @@
 
 mod descriptor;
 mod fork;
+mod lock;
+mod signal;
 mod thread;
 
 pub use descriptor::{Descriptor, is_out_of_descriptors};
 pub use fork::Origin;
+pub use lock::{Mutex, MutexGuard, RawMutex};
+pub use signal::SignalThread;
 pub use thread::spawn;
+
+pub use crate::sys::at_exit;

@@ -15,6 +15,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::sign::CertifiedKey;
 
+use crate::process::Descriptor;
+
 /// How much of a file is read: a key takes 119 bytes.
 const MAX_FILE_BYTES: u64 = 16 << 10;
 
@@ -56,9 +58,9 @@ impl Credentials {
 
     /// Reads a file to which only its owner has access.
     pub fn load(path: &Path) -> Result<Self, CredentialsError> {
-        let file = File::open(path)?;
+        let file = Descriptor::open(|| File::open(path))?;
         let mut text = Vec::new();
-        (&file).take(MAX_FILE_BYTES).read_to_end(&mut text)?;
+        (&*file).take(MAX_FILE_BYTES).read_to_end(&mut text)?;
         let credentials = Self::parse(&text)?;
         match file.metadata()?.permissions().mode() & 0o777 {
             mode if mode & 0o077 != 0 => Err(CredentialsError::Exposed(mode)),

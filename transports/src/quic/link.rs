@@ -12,6 +12,7 @@ use super::outbox::Outbox;
 use super::window::window;
 use super::wire::{Arrival, MIN_DATAGRAM, Session, Wire, datagrams_per_send};
 use crate::Watch;
+use crate::delivery::{cut_short, holds_data};
 use crate::greeting::Greeting;
 use crate::inbox::Inbox;
 use crate::packets::Sender;
@@ -46,7 +47,7 @@ const GOODBYES: usize = 3;
 pub(super) struct Link {
     pub inbox: Inbox,
     outbox: Outbox,
-    wire: Wire,
+    pub wire: Wire,
     session: Session,
     /// The streams, once they are open.
     outgoing: Option<StreamId>,
@@ -60,14 +61,17 @@ pub(super) struct Link {
     flushes: u32,
     /// If the last flush fell short: whether another might do better.
     held: Option<bool>,
+    /// Whether the outbox has taken data since it was last found to be delivered.
+    has_sent_data: bool,
+    probe_after: Duration,
     probe_at: Instant,
     /// When the peer counts as gone, unless it is heard.
     gone_at: Option<Instant>,
 }
 
 impl Link {
-    /// Takes over a connection, and sends `greeting` on it.
-    pub fn new(wire: Wire, session: Session, greeting: &[u8; WORD]) -> Self {
+    /// Takes over a connection, and sends `greeting` on it. Its pings are `spacing` times rarer than in a small job.
+    pub fn new(wire: Wire, session: Session, greeting: &[u8; WORD], spacing: u32) -> Self {
         let datagram = usize::from(session.connection.current_mtu());
         let one_send = datagrams_per_send(&session.connection) * (datagram - OVERHEAD) - ACK_ROOM;
         let mut link = Self {
@@ -82,7 +86,9 @@ impl Link {
             unanswered: 0,
             flushes: 0,
             held: None,
-            probe_at: Instant::now() + PROBE_AFTER,
+            has_sent_data: false,
+            probe_after: PROBE_AFTER * spacing,
+            probe_at: Instant::now() + PROBE_AFTER * spacing,
             gone_at: None,
         };
         link.speak(Instant::now());
@@ -106,6 +112,14 @@ impl Link {
                 link.pull(RUN, None);
                 link.inbox.ready()
             });
+        }
+        &mut self.inbox
+    }
+
+    /// The same with no look at the socket.
+    pub fn unpack(&mut self) -> &mut Inbox {
+        if !self.inbox.ready() {
+            self.pull(RUN, None);
         }
         &mut self.inbox
     }
@@ -137,12 +151,17 @@ impl Link {
             return self.lose(LinkError::Closed);
         } else if self.probe_at <= now || (refused && self.gone_at.is_none()) {
             self.session.connection.ping();
-            self.probe_at = now + PROBE_AFTER;
+            self.probe_at = now + self.probe_after;
         }
         if refused {
             self.gone_at.get_or_insert(now + DOUBT);
         }
         self.speak(now);
+    }
+
+    /// Whether [`progress`](Self::progress) has something to do at `now` even if the socket is empty.
+    pub fn is_due(&mut self, now: Instant) -> bool {
+        !self.is_sent() || self.next_timer(now).is_some_and(|due| due <= now)
     }
 
     /// Stops watching for room, which a call that has failed was waiting for.
@@ -160,21 +179,41 @@ impl Link {
         }
         if self.lost.is_none() {
             let now = Instant::now();
-            let owed = (self.unanswered > 0 || self.wire.trouble.is_some()).then_some(now);
-            let timers = [Some(self.probe_at), self.gone_at, self.session.connection.poll_timeout(), owed];
-            timers.into_iter().flatten().for_each(|due| watch.at_most(due.saturating_duration_since(now)));
+            if let Some(due) = self.next_timer(now) {
+                watch.at_most(due.saturating_duration_since(now));
+            }
             self.wire.watch(watch);
         }
     }
 
-    /// Sends what waits and drops what arrives. True once closing could lose nothing more.
-    pub fn wind_down(&mut self) -> bool {
+    /// Sends what waits and drops what arrives. True once closing could lose nothing more (K10).
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended with data that the peer did not acknowledge.
+    pub fn wind_down(&mut self) -> Result<bool, LinkError> {
         self.progress();
         // A peer that is closing too may need room to finish.
         while self.pull(RUN, None) > 0 {
             self.inbox.discard();
         }
-        self.lost.is_some() || self.outbox.is_delivered()
+        match self.lost.clone() {
+            Some(cause) if self.owes_data() => Err(cut_short(&cause)),
+            Some(_) => Ok(true),
+            None => Ok(self.outbox.is_delivered()),
+        }
+    }
+
+    /// Whether some of the program's data is not known to have arrived.
+    pub fn owes_data(&mut self) -> bool {
+        self.has_sent_data = self.has_sent_data && !self.outbox.is_delivered();
+        self.has_sent_data
+    }
+
+    fn next_timer(&mut self, now: Instant) -> Option<Instant> {
+        let owed = (self.unanswered > 0 || self.wire.trouble.is_some()).then_some(now);
+        let timers = [Some(self.probe_at), self.gone_at, self.session.connection.poll_timeout(), owed];
+        timers.into_iter().flatten().min()
     }
 
     /// Reads the socket until `found` has something for the caller.
@@ -254,7 +293,7 @@ impl Link {
             Arrival::Caller(caller) => wire.refuse(*caller),
         });
         if heard {
-            (self.probe_at, self.gone_at) = (now + PROBE_AFTER, None);
+            (self.probe_at, self.gone_at) = (now + self.probe_after, None);
             (self.unread, self.flushes, self.held) = (true, 0, self.held.and(Some(true)));
             self.unanswered += read.unwrap_or(0);
             while let Some(event) = self.wire.event(&mut self.session) {
@@ -309,7 +348,12 @@ impl Link {
 impl Sender for Link {
     #[inline]
     fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
-        self.lost.clone().map_or_else(|| Ok(self.outbox.take(&header.encode(), payload)), Err)
+        if let Some(cause) = &self.lost {
+            return Err(cause.clone());
+        }
+        // What the peer has acknowledged is noted before a message follows that it need not acknowledge.
+        self.has_sent_data = holds_data(header) || self.owes_data();
+        Ok(self.outbox.take(&header.encode(), payload))
     }
 
     /// True once everything has been sent once. [`Link::progress`] repeats what gets lost.

@@ -106,11 +106,16 @@ impl Meeting {
 
     pub fn watch(&mut self, watch: &mut Watch) {
         self.wire.watch(watch);
-        let own = [self.dials.then_some(self.dial_at), self.verdict_at()];
-        let timers = self.attempts.iter_mut().map(|attempt| attempt.connection.poll_timeout());
-        for due in timers.chain(own).flatten() {
+        if let Some(due) = self.next_timer() {
             watch.at_most(due.saturating_duration_since(Instant::now()));
         }
+    }
+
+    /// When [`advance`](Self::advance) has something to do even if nothing arrives.
+    pub fn next_timer(&mut self) -> Option<Instant> {
+        let own = [self.dials.then_some(self.dial_at), self.verdict_at()];
+        let timers = self.attempts.iter_mut().map(|attempt| attempt.connection.poll_timeout());
+        timers.chain(own).flatten().min()
     }
 
     /// Lets each handshake answer, and takes out those that are over.

@@ -14,7 +14,7 @@ mod window;
 mod wire;
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
 use accl_protocol::header::Header;
@@ -26,12 +26,15 @@ use self::link::Link;
 use self::meeting::Meeting;
 use self::strangers::Strangers;
 use self::tls::Tls;
-use self::wire::{MIN_DATAGRAM, Wire};
+use self::wire::{ACK_DELAY, MIN_DATAGRAM, Wire};
+use crate::awaited::Awaited;
+use crate::delivery::untaken;
 use crate::greeting::Greeting;
 use crate::packets::Sender;
 use crate::route::no_link;
 use crate::udp::port::Port;
 use crate::udp::{HEADERS_V4, HEADERS_V6};
+use crate::watch::Quiet;
 use crate::{Deadline, Listening, Network, StartError, Transport, Watch};
 
 /// Binds this rank's address. Nothing is sent before [`Listening::connect`].
@@ -78,6 +81,8 @@ struct Quic {
     links: Vec<Option<Box<Link>>>,
     /// Absent once the transport is closed.
     strangers: Option<Strangers>,
+    quiet: Quiet,
+    undelivered: Option<(Node, LinkError)>,
 }
 
 impl Listening for Start {
@@ -86,19 +91,34 @@ impl Listening for Start {
         let Self { network, mut meetings, mut strangers } = *self;
         let mut links: Vec<_> = network.members.iter().map(|_| None).collect();
         let mut ungreeted: Vec<_> = network.others(RankKind::Cpu).collect();
+        let (mut awaited, mut watch) = (Awaited::new(), Watch::new(network.timeout));
+        let mut quiet = Quiet::new(meetings.iter().map(|(node, meeting)| (*node, meeting.wire.socket())))?;
         loop {
             strangers.drain();
+            quiet.survey();
             for (node, mut meeting) in std::mem::take(&mut meetings) {
+                if quiet.was(node)
+                    && meeting.next_timer().is_none_or(|due| due > Instant::now())
+                    && !meeting.wire.is_full()
+                {
+                    meetings.push((node, meeting));
+                    continue;
+                }
                 match meeting.advance(deadline.waited(), &mut strangers) {
                     Ok(None) => meetings.push((node, meeting)),
                     Ok(Some(session)) => {
                         let greeting = Greeting::encode(&network, node);
-                        links[node] = Some(Box::new(Link::new(meeting.wire, session, &greeting)));
+                        links[node] = Some(Box::new(Link::new(
+                            meeting.wire,
+                            session,
+                            &greeting,
+                            network.probe_spacing(),
+                        )));
                     }
                     Err(reason) => return Err(network.unusable(node, reason)),
                 }
             }
-            links.iter_mut().flatten().for_each(|link| link.progress());
+            progress(&mut links, &quiet);
             for node in std::mem::take(&mut ungreeted) {
                 let greeting = links[node].as_mut().map_or(Ok(None), |link| link.greeting());
                 match greeting.map_err(|cause| network.unusable(node, cause.to_string()))? {
@@ -109,14 +129,15 @@ impl Listening for Start {
                 }
             }
             let Some(&node) = ungreeted.first() else {
-                return Ok(Box::new(Quic { links, strangers: Some(strangers) }));
+                return Ok(Box::new(Quic { links, strangers: Some(strangers), quiet, undelivered: None }));
             };
             let Some(left) = deadline.nap() else {
                 let outcome =
                     meetings.iter().find(|(other, _)| *other == node).map(|(_, meeting)| &*meeting.outcome);
                 return Err(network.unreached(node, outcome.unwrap_or("it fell silent after the handshake")));
             };
-            let mut watch = Watch::new(left);
+            awaited.log(deadline.waited(), ungreeted.iter().copied());
+            watch.renew(left);
             strangers.watch(&mut watch);
             meetings.iter_mut().for_each(|(_, meeting)| meeting.watch(&mut watch));
             links.iter_mut().flatten().for_each(|link| link.watch(false, &mut watch));
@@ -139,7 +160,9 @@ impl Links for Quic {
     }
 
     fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
-        self.link(from)?.fill().header()
+        let is_quiet = self.quiet.take(from);
+        let link = self.link(from)?;
+        if is_quiet { link.unpack() } else { link.fill() }.header()
     }
 
     fn payload(&mut self, from: Node) -> Result<&[u8], LinkError> {
@@ -158,7 +181,8 @@ impl Links for Quic {
 impl Transport for Quic {
     fn progress(&mut self) {
         self.strangers.iter_mut().for_each(Strangers::drain);
-        self.links.iter_mut().flatten().for_each(|link| link.progress());
+        self.quiet.survey();
+        progress(&mut self.links, &self.quiet);
     }
 
     fn watch(&mut self, reading: &dyn Fn(Node) -> bool, watch: &mut Watch) {
@@ -173,6 +197,16 @@ impl Transport for Quic {
         self.links.len() > 1
     }
 
+    fn acknowledge(&mut self) {
+        self.progress();
+        std::thread::sleep(2 * ACK_DELAY);
+        self.progress();
+    }
+
+    fn undelivered(&self) -> Option<(Node, LinkError)> {
+        self.undelivered.clone()
+    }
+
     fn close(&mut self, limit: Duration) {
         self.strangers.iter_mut().for_each(|strangers| strangers.dropped.expected = true);
         let mut deadline = Deadline::after(limit);
@@ -180,10 +214,17 @@ impl Transport for Quic {
             self.strangers.iter_mut().for_each(Strangers::drain);
             let left = deadline.nap().unwrap_or_default();
             for (node, slot) in self.links.iter_mut().enumerate() {
-                slot.take_if(|link| link.wind_down());
-                if slot.take_if(|_| left.is_zero()).is_some() {
-                    tracing::warn!("closing, though rank {node} has not taken all that was sent to it");
+                let Some(link) = slot else { continue };
+                let loss = match link.wind_down() {
+                    Ok(true) => None,
+                    Ok(false) if !left.is_zero() => continue,
+                    Ok(false) => link.owes_data().then(|| untaken(limit)),
+                    Err(cause) => Some(cause),
+                };
+                if let Some(cause) = loss {
+                    self.undelivered.get_or_insert((node, cause));
                 }
+                *slot = None;
             }
             if self.links.iter().all(Option::is_none) {
                 break;
@@ -193,6 +234,18 @@ impl Transport for Quic {
             watch.sleep();
         }
         self.strangers = None;
+        self.quiet = Quiet::default();
+    }
+}
+
+/// Runs the links that have input or a timer that is due.
+fn progress(links: &mut [Option<Box<Link>>], quiet: &Quiet) {
+    for (node, link) in links.iter_mut().enumerate() {
+        if let Some(link) = link
+            && (!quiet.was(node) || link.is_due(Instant::now()))
+        {
+            link.progress();
+        }
     }
 }
 

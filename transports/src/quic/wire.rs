@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,7 +29,7 @@ const MAX_DATAGRAM: usize = SEND_BYTES / 2;
 const FIRST_RTT: Duration = Duration::from_millis(10);
 
 /// How long a peer may sit on an acknowledgement, which adds to the time that a lost last packet costs.
-const ACK_DELAY: Duration = Duration::from_millis(1);
+pub(super) const ACK_DELAY: Duration = Duration::from_millis(1);
 
 /// A connection, and its name at the endpoint.
 pub(super) struct Session {
@@ -90,6 +91,10 @@ impl Wire {
             segment: 0,
             sent: 0,
         }
+    }
+
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.port.socket.as_fd()
     }
 
     /// Starts a handshake.

@@ -5,22 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use accl_protocol::Node;
-use accl_protocol::header::Header;
+use accl_protocol::header::{Header, Kind};
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
 use accl_protocol::settings::RankKind;
 use zerocopy::IntoBytes;
 
 use super::{Connections, ENDPOINT_BYTES, QueuePair};
+use crate::delivery::{cut_short, holds_data, untaken};
 use crate::route::no_link;
 use crate::shm::Arena;
 use crate::{Deadline, Listening, Network, StartError, Transport, Watch, swap, tcp};
+
+/// How long a closing rank waits for a peer's kernel to take its last word.
+const FAREWELL: Duration = Duration::from_secs(2);
 
 /// Claims the rank's TCP address, and then whatever `open` needs.
 pub(crate) fn listen<C: Connections>(
     network: &Network,
     open: impl FnOnce() -> Result<C, StartError>,
 ) -> Result<Box<dyn Listening>, StartError> {
-    let control = tcp::listen_among_cpus(network)?;
+    let control = tcp::listen_among(network, |_| true)?;
     let missing = network.others(RankKind::Fpga).collect();
     Ok(Box::new(Starting { network: network.clone(), connections: open()?, control, missing }))
 }
@@ -85,7 +89,15 @@ impl<C: Connections> Listening for Starting<C> {
         }
         // A card drops what arrives before its queue pair is connected.
         exchange(&vec![&[][..]; cpus.len()])?;
-        let mut rdma = Rdma { network, connections: Some(connections), control, running: cpus };
+        let has_sent_data = vec![false; network.members.len()];
+        let mut rdma = Rdma {
+            network,
+            connections: Some(connections),
+            control,
+            running: cpus,
+            has_sent_data,
+            undelivered: None,
+        };
         // A card's endpoint is its sign of life, and its host calls initialize() after exchanging them (N4).
         if rdma.network.others(RankKind::Fpga).next().is_some() {
             rdma.serve(rdma.network.settle, |_| false);
@@ -110,11 +122,18 @@ struct Rdma<C> {
     control: Box<dyn Transport>,
     /// The CPU ranks whose TCP connections are open, in order.
     running: Vec<Node>,
+    /// By node: whether it has been sent data since it was last found to have acknowledged everything.
+    has_sent_data: Vec<bool>,
+    undelivered: Option<(Node, LinkError)>,
 }
 
 impl<C: Connections> Links for Rdma<C> {
     fn send(&mut self, to: Node, header: &Header, payload: &[u8], hint: Hint) -> Result<Taken, LinkError> {
-        self.open(to)?.send(to, header, payload, hint)
+        // What the peer has acknowledged is noted before a message follows that it need not acknowledge.
+        let owes_data = holds_data(header) || self.owes_data(to);
+        let taken = self.open(to)?.send(to, header, payload, hint)?;
+        self.has_sent_data[to] = owes_data;
+        Ok(taken)
     }
 
     fn flush(&mut self, to: Node) -> Result<bool, LinkError> {
@@ -149,6 +168,10 @@ impl<C: Connections> Transport for Rdma<C> {
         running.retain(|&node| {
             let cause = match control.header(node) {
                 Ok(None) => return true,
+                Ok(Some(farewell)) if farewell.kind == Kind::Hello && farewell.count == 0 => {
+                    connections.acknowledged(node, farewell.seqn);
+                    LinkError::Closed
+                }
                 Ok(Some(_)) => LinkError::Malformed("a message came over TCP".into()),
                 Err(cause) => cause,
             };
@@ -180,15 +203,26 @@ impl<C: Connections> Transport for Rdma<C> {
             owed = others.clone().filter(|&node| !connections.wind_down(node)).collect();
             owed.is_empty()
         });
-        for node in owed.into_iter().filter(|_| self.connections.is_some()) {
-            tracing::warn!("rank {node} has not acknowledged all that was sent to it after {limit:?}");
+        if let Some(node) = others.clone().find(|&node| self.owes_data(node)) {
+            let cause = if owed.contains(&node) { untaken(limit) } else { cut_short(&LinkError::Closed) };
+            self.undelivered = Some((node, cause));
         }
         if self.network.others(RankKind::Fpga).next().is_some() {
             self.serve(self.network.linger, |_| false);
         }
+        for node in std::mem::take(&mut self.running) {
+            if let Some(seqn) = self.connections.as_mut().and_then(|connections| connections.expected(node)) {
+                let farewell = Header { kind: Kind::Hello, seqn, ..Header::default() };
+                // It fails only if that rank has gone.
+                let _ = self.control.send(node, &farewell, &[], Hint::default());
+            }
+        }
         self.connections = None;
-        self.running.clear();
-        self.control.close(limit);
+        self.control.close(limit.min(FAREWELL));
+    }
+
+    fn undelivered(&self) -> Option<(Node, LinkError)> {
+        self.undelivered.clone()
     }
 }
 
@@ -196,6 +230,12 @@ impl<C: Connections> Rdma<C> {
     #[inline]
     fn open(&mut self, node: Node) -> Result<&mut C, LinkError> {
         self.connections.as_mut().ok_or_else(|| no_link(node))
+    }
+
+    /// Whether some of the program's data is not known to have reached `node`.
+    fn owes_data(&mut self, node: Node) -> bool {
+        self.has_sent_data.get(node) == Some(&true)
+            && self.connections.as_mut().is_some_and(|connections| !connections.is_settled(node))
     }
 
     /// Keeps the connections going until they are `done`, for at most `limit`.

@@ -110,6 +110,18 @@ pub(crate) trait Connections: Links + Send + 'static {
     /// Drops what has arrived from `node`. True once it has all that was sent to it, or never will.
     fn wind_down(&mut self, node: Node) -> bool;
 
+    /// Whether `node` has acknowledged all that was sent to it.
+    fn is_settled(&mut self, node: Node) -> bool;
+
+    /// The PSN that this rank expects next from `node`, if it knows. A closing rank says it over TCP, since
+    /// nobody stays to repeat a last acknowledgement that gets lost (Q16).
+    fn expected(&mut self, _node: Node) -> Option<u32> {
+        None
+    }
+
+    /// Takes what `node` gave as its [`expected`](Self::expected) PSN for an acknowledgement.
+    fn acknowledged(&mut self, _node: Node, _expected: u32) {}
+
     /// As [`Transport::lossy`](crate::Transport::lossy).
     fn lossy(&self) -> bool;
 

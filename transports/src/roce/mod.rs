@@ -25,7 +25,7 @@ use self::claim::claim;
 use self::connection::Connection;
 use self::icrc::{Flow, HEADERS};
 use self::link::Link;
-use self::packet::{OVERHEAD, Packet};
+use self::packet::{OVERHEAD, Packet, Psn, Syndrome};
 use crate::dropped::Dropped;
 use crate::inbox::Inbox;
 use crate::packets::MAX_PACKET;
@@ -291,6 +291,22 @@ impl Connections for Roce {
             link.inbox().discard();
             link.check().is_err() || link.connection.requester.is_settled()
         })
+    }
+
+    fn is_settled(&mut self, node: Node) -> bool {
+        self.links[node].as_ref().is_none_or(|link| link.connection.requester.is_settled())
+    }
+
+    fn expected(&mut self, node: Node) -> Option<u32> {
+        Some(self.links[node].as_ref()?.connection.responder.expected.0)
+    }
+
+    fn acknowledged(&mut self, node: Node, expected: u32) {
+        if let Some(link) = &mut self.links[node] {
+            // Only a NAK makes this fail.
+            let _ =
+                link.connection.requester.handle(Psn(expected).plus(-1), Syndrome::Ack, self.epoch.elapsed());
+        }
     }
 
     fn lossy(&self) -> bool {

@@ -21,7 +21,7 @@ pub(super) struct Responder {
     pub inbox: Inbox,
     path: Path,
     rkey: u32,
-    expected: Psn,
+    pub expected: Psn,
     /// The number that an FPGA may start with in its place, until its first packet (Q12).
     other_start: Option<Psn>,
     /// How far ahead the latest packet was, while the expected one has been asked for.

@@ -19,6 +19,7 @@ use rustix::io::Errno;
 use super::file::File;
 use super::limits;
 use super::socket::{self, Card, PollSet, Socket};
+use crate::awaited::Awaited;
 use crate::dropped::Dropped;
 use crate::process::{Descriptor, is_out_of_descriptors};
 use crate::{Deadline, Network, StartError, Watch};
@@ -73,6 +74,7 @@ pub fn meet(
         met: Vec::new(),
         dropped: Dropped::default(),
     };
+    let mut awaited = Awaited::new();
     loop {
         meeting.dial()?;
         meeting.accept(listener)?;
@@ -81,6 +83,7 @@ pub fn meet(
         if meeting.missing.is_empty() {
             return Ok(meeting.met);
         }
+        awaited.log(deadline.waited(), meeting.missing.iter().copied());
         let mut watch = Watch::new(deadline.nap().ok_or_else(|| meeting.overdue())?);
         if !meeting.undialled.is_empty() || meeting.congested {
             watch.at_most(RETRY.max(deadline.waited() / 64));

@@ -1,7 +1,7 @@
 //! The link to another CPU rank: one connection, and messages end to end on it (T8).
 
 use std::io::IoSlice;
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 
 use accl_protocol::header::{Header, WORD};
@@ -11,8 +11,10 @@ use rustix::net::{self, SendAncillaryBuffer, SendFlags};
 
 use super::LARGE;
 use super::reader::Reader;
-use crate::Watch;
+use crate::delivery::{cut_short, holds_data};
+use crate::process::Descriptor;
 use crate::route::link_error;
+use crate::{Watch, sys};
 
 /// The most bytes of small messages that wait for one system call.
 const BATCH: usize = 256 << 10;
@@ -26,10 +28,14 @@ pub(super) struct CpuLink {
     large_sent: usize,
     /// Whether the kernel took less than it was last offered.
     full: bool,
+    /// The bytes of the messages that were taken after the last one with data.
+    dispensable: usize,
+    /// Whether the FIN has been written.
+    is_shut: bool,
 }
 
 impl CpuLink {
-    pub fn new(socket: Arc<TcpStream>, same_host: bool) -> Self {
+    pub fn new(socket: Arc<Descriptor<TcpStream>>, same_host: bool) -> Self {
         if same_host {
             // Nothing congests within a host, and a default such as BBR paces large messages with timers.
             // A refusal costs only speed.
@@ -41,14 +47,61 @@ impl CpuLink {
             batch_sent: 0,
             large_sent: 0,
             full: false,
+            dispensable: 0,
+            is_shut: false,
         }
     }
 
     #[inline]
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
-        if payload.len() > LARGE {
-            return self.send_large(&header.encode(), payload);
+        let taken = if payload.len() > LARGE {
+            self.send_large(&header.encode(), payload)?
+        } else {
+            self.send_small(header, payload)?
+        };
+        if taken == Taken::All {
+            self.dispensable = if holds_data(header) { 0 } else { self.dispensable + WORD + payload.len() };
         }
+        Ok(taken)
+    }
+
+    /// Sends what waits and drops what arrives. True once closing could lose nothing more (T9).
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended with data that the peer did not acknowledge.
+    pub fn wind_down(&mut self) -> Result<bool, LinkError> {
+        self.reader.discard();
+        let flushed = self.flush();
+        if flushed == Ok(true) && !self.is_shut {
+            // The FIN has the peer acknowledge at once. This fails only on a connection that is gone already.
+            self.is_shut = self.reader.socket.shutdown(Shutdown::Write).is_ok();
+        }
+        let is_open = sys::tcp_info(&*self.reader.socket).is_ok_and(|info| info.open);
+        if !self.owes_data() {
+            let is_settled = flushed != Ok(false) && self.unacknowledged() == 0;
+            return Ok(is_settled || !is_open);
+        }
+        match flushed {
+            Ok(_) if is_open => Ok(false),
+            Ok(_) => Err(cut_short(self.reader.inbox.ending().unwrap_or(&LinkError::Closed))),
+            Err(cause) => Err(cut_short(&cause)),
+        }
+    }
+
+    /// Whether the peer's kernel has yet to acknowledge some of the program's data.
+    pub fn owes_data(&self) -> bool {
+        let unsent = self.batch.len() - self.batch_sent;
+        (unsent + self.unacknowledged()).saturating_sub(self.large_sent) > self.dispensable
+    }
+
+    /// The FIN counts as one byte, and need not be awaited.
+    fn unacknowledged(&self) -> usize {
+        sys::unacknowledged(&self.reader.socket).saturating_sub(usize::from(self.is_shut))
+    }
+
+    #[inline]
+    fn send_small(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
         if self.batch.len() + WORD + payload.len() > BATCH && !self.flush()? {
             return Ok(Taken::Nothing);
         }

@@ -10,8 +10,9 @@ use socket2::Socket;
 
 use super::door::{FirstWord, bind, new_socket};
 use crate::greeting::Greeting;
+use crate::process::{Descriptor, is_out_of_descriptors};
 use crate::route::patience;
-use crate::{Network, StartError, Watch};
+use crate::{Network, StartError, Watch, sys};
 
 /// How long one try may go unanswered. The kernel's own retries grow to a minute apart.
 const TRY: Duration = Duration::from_secs(5);
@@ -37,9 +38,9 @@ impl Dial {
     }
 
     /// Goes as far as it can without waiting, and returns the connection once it is ready for messages.
-    pub fn advance(&mut self, network: &Network) -> Result<Option<Arc<TcpStream>>, StartError> {
+    pub fn advance(&mut self, network: &Network) -> Result<Option<Arc<Descriptor<TcpStream>>>, StartError> {
         match self.step(network) {
-            Err(StartError::System(error)) => {
+            Err(StartError::System(error)) if !is_out_of_descriptors(&error) => {
                 self.outcome = error.to_string();
                 self.state = State::Resting { until: Instant::now() + patience(self.began.elapsed()) };
                 Ok(None)
@@ -59,19 +60,22 @@ impl Dial {
         }
     }
 
-    fn step(&mut self, network: &Network) -> Result<Option<Arc<TcpStream>>, StartError> {
+    fn step(&mut self, network: &Network) -> Result<Option<Arc<Descriptor<TcpStream>>>, StartError> {
         let now = Instant::now();
         self.state = match std::mem::replace(&mut self.state, State::Resting { until: now }) {
             State::Resting { until } if now < until => State::Resting { until },
             State::Resting { .. } => {
-                let word = begin(new_socket(network.address())?, network, self.node)?;
+                let socket = new_socket(network.address())?;
+                // The port is then chosen by `connect`, which can use one port for many peers. `bind` cannot.
+                sys::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+                let word = begin(socket, network, self.node)?;
                 State::Connecting { word, until: now + TRY }
             }
             State::Connecting { word, until } => match is_connected(&word.socket)? {
                 false if now < until => State::Connecting { word, until },
                 false => return Err(io::Error::other("it did not answer").into()),
                 true => {
-                    (&*word.socket).write_all(&Greeting::encode(network, self.node))?;
+                    (&**word.socket).write_all(&Greeting::encode(network, self.node))?;
                     self.outcome = "something listens there, but did not return this rank's greeting".into();
                     State::Greeted(word)
                 }
@@ -92,19 +96,27 @@ impl Dial {
 }
 
 /// Starts to connect `socket` to `node`, from this rank's IP address.
-pub(super) fn begin(socket: Socket, network: &Network, node: Node) -> io::Result<FirstWord> {
+pub(super) fn begin(socket: Descriptor<Socket>, network: &Network, node: Node) -> io::Result<FirstWord> {
     let mut from = network.address();
     from.set_port(0);
     bind(&socket, from)?;
-    // From a rank's port, the dial could connect to itself, or be mistaken for that rank.
-    let source = socket.local_addr()?.as_socket();
-    if network.members.iter().any(|member| Some(member.address) == source) {
-        return Err(io::Error::other("the kernel offered a rank's own port to dial from"));
-    }
+    check_source(&socket, network)?;
     match socket.connect(&network.members[node].address.into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => FirstWord::new(socket.into()),
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+        _ => check_source(&socket, network)?,
     }
+    FirstWord::new(socket.convert())
+}
+
+/// From a rank's port, a dial could connect to itself, or be mistaken for that rank.
+fn check_source(socket: &Socket, network: &Network) -> io::Result<()> {
+    let source = socket.local_addr()?.as_socket();
+    if network.members.iter().all(|member| Some(member.address) != source) {
+        return Ok(());
+    }
+    // No `TIME_WAIT` may stay behind at that port.
+    socket.set_linger(Some(Duration::ZERO))?;
+    Err(io::Error::other("the kernel offered a rank's own port to dial from"))
 }
 
 /// Whether a connection that was begun is open. Fails if it never will be.

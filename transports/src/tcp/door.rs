@@ -12,6 +12,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::dropped::Dropped;
 use crate::greeting::Greeting;
+use crate::process::{Descriptor, is_out_of_descriptors};
 use crate::{Network, Watch, sys};
 
 /// Connections that the kernel may hold for us. It lowers this to its own limit.
@@ -30,9 +31,11 @@ const REST: Duration = Duration::from_millis(100);
 const RECEIVE_BUFFER: i32 = 4 << 20;
 
 pub(super) struct Door {
-    listener: Arc<TcpListener>,
+    listener: Arc<Descriptor<TcpListener>>,
     callers: Vec<Caller>,
     failed: Option<Instant>,
+    /// The last failure to accept for want of a descriptor.
+    pub exhausted: Option<io::Error>,
     dropped: Dropped,
 }
 
@@ -50,7 +53,7 @@ pub(super) enum Identity {
 
 /// A connection, and as much of its first word as has arrived.
 pub(super) struct FirstWord {
-    pub socket: Arc<TcpStream>,
+    pub socket: Arc<Descriptor<TcpStream>>,
     bytes: [u8; WORD],
     len: usize,
 }
@@ -63,9 +66,10 @@ impl Door {
         sys::set_option(&socket, libc::IPPROTO_TCP, libc::TCP_SAVE_SYN, 1)?;
         socket.listen(BACKLOG)?;
         Ok(Self {
-            listener: Arc::new(socket.into()),
+            listener: Arc::new(socket.convert()),
             callers: Vec::new(),
             failed: None,
+            exhausted: None,
             dropped: Dropped::default(),
         })
     }
@@ -84,8 +88,22 @@ impl Door {
                 continue;
             };
             let caller = self.callers.remove(index);
-            if let Err(reason) = identity.and_then(|identity| admit(identity, &caller)) {
-                self.refuse(caller.address, &reason);
+            // A rank may give up a dial before it greets, or dial for the next job while this one still runs.
+            let is_ordinary = match &identity {
+                Ok(Identity::Cpu(greeting)) => {
+                    let node = greeting.sender();
+                    greeting.check(network, node).is_ok()
+                        && ranks_at(network, caller.address.ip()).any(|at| at == node)
+                }
+                Ok(Identity::Fpga(_)) => false,
+                Err(_) => caller.word.bytes().is_empty(),
+            };
+            match identity.and_then(|identity| admit(identity, &caller)) {
+                Ok(()) => {}
+                Err(reason) if is_ordinary => {
+                    tracing::debug!("dropped a connection from {}: {reason}", caller.address)
+                }
+                Err(reason) => self.refuse(caller.address, &reason),
             }
         }
         self.thin_out(network);
@@ -110,7 +128,7 @@ impl Door {
             return;
         }
         for _ in 0..ACCEPTS {
-            match self.listener.accept() {
+            match accept(&self.listener) {
                 Ok((_, address)) if ranks_at(network, address.ip()).next().is_none() => {
                     self.refuse(address, "its address is not in the cluster file");
                 }
@@ -121,7 +139,9 @@ impl Door {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) => {
                     self.failed = Some(Instant::now());
-                    return self.refuse(network.address(), &format!("cannot accept: {error}"));
+                    self.dropped.log(format_args!("a connection that could not be accepted: {error}"));
+                    self.exhausted = Some(error).filter(is_out_of_descriptors);
+                    return;
                 }
             }
         }
@@ -177,7 +197,7 @@ impl Caller {
 
 impl FirstWord {
     /// Takes charge of a new connection, and sets the options that every connection has.
-    pub fn new(socket: TcpStream) -> io::Result<Self> {
+    pub fn new(socket: Descriptor<TcpStream>) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         // A low-water mark grows the receive buffer to fit. SO_RCVBUF would be capped far lower, and end auto-tuning.
@@ -189,7 +209,7 @@ impl FirstWord {
 
     /// The word, once all of it has arrived. Nothing beyond it is read.
     pub fn poll(&mut self) -> io::Result<Option<&[u8; WORD]>> {
-        match (&*self.socket).read(&mut self.bytes[self.len..]) {
+        match (&**self.socket).read(&mut self.bytes[self.len..]) {
             Ok(0) => return Err(io::Error::other("it closed the connection before saying who it is")),
             Ok(len) => self.len += len,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -204,8 +224,8 @@ impl FirstWord {
     }
 }
 
-pub(super) fn new_socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM, None)
+pub(super) fn new_socket(address: SocketAddr) -> io::Result<Descriptor<Socket>> {
+    Descriptor::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))
 }
 
 /// Puts `socket` at `address`, so that it does not block, and does not keep a rank from listening at its port.
@@ -213,6 +233,16 @@ pub(super) fn bind(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())
+}
+
+fn accept(listener: &TcpListener) -> io::Result<(Descriptor<TcpStream>, SocketAddr)> {
+    let mut from = SocketAddr::from(([0; 4], 0));
+    let socket = Descriptor::open(|| {
+        let (socket, address) = listener.accept()?;
+        from = address;
+        Ok(socket)
+    })?;
+    Ok((socket, from))
 }
 
 fn ranks_at(network: &Network, ip: IpAddr) -> impl Iterator<Item = Node> {

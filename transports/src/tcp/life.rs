@@ -1,27 +1,29 @@
 //! Opening every link, and closing them.
 
 use std::io::Write;
-use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::time::Duration;
-
-use accl_protocol::links::LinkError;
-use accl_protocol::settings::RankKind;
 
 use super::card::LAST_ACKS;
 use super::cpu::CpuLink;
 use super::dial::Dial;
 use super::door::Identity;
 use super::{Link, Tcp};
+use crate::awaited::Awaited;
+use crate::delivery::untaken;
 use crate::greeting::Greeting;
+use crate::process::is_out_of_descriptors;
 use crate::route::patience;
-use crate::{Deadline, Listening, StartError, Transport, Watch, sys};
+use crate::watch::Quiet;
+use crate::{Deadline, Listening, StartError, Transport, Watch};
 
 impl Listening for Tcp {
     fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
         let mut deadline = Deadline::after(self.network.timeout);
         let local = self.network.local;
-        let lower = self.network.others(RankKind::Cpu).filter(|&node| node < local);
+        let lower = self.cpus.iter().copied().filter(|&node| node < local);
         let mut dials: Vec<_> = lower.map(Dial::new).collect();
+        let (mut awaited, mut watch) = (Awaited::new(), Watch::new(self.network.timeout));
         loop {
             self.answer(true)?;
             for mut dial in std::mem::take(&mut dials) {
@@ -35,8 +37,10 @@ impl Listening for Tcp {
             }
             for (node, link) in self.links.iter_mut().enumerate() {
                 if let Link::Fpga(link) = link {
-                    link.dial(&self.network)
-                        .map_err(|error| self.network.unusable(node, error.to_string()))?;
+                    link.dial(&self.network).map_err(|error| match is_out_of_descriptors(&error) {
+                        true => error.into(),
+                        false => self.network.unusable(node, error.to_string()),
+                    })?;
                 }
             }
             let cards = self.links.iter().enumerate().filter_map(|(node, link)| match link {
@@ -45,19 +49,30 @@ impl Listening for Tcp {
             });
             let unreached = cards.clone().filter_map(|(node, link)| Some((node, link.unreached()?)));
             let unheard = self
-                .network
-                .others(RankKind::Cpu)
+                .cpus
+                .iter()
+                .copied()
                 .filter(|&node| node > local && matches!(self.links[node], Link::None));
             let unheard = unheard.map(|node| (node, "it did not dial this rank; is it running?"));
-            let Some((node, reason)) =
-                dials.iter().map(|dial| (dial.node, &*dial.outcome)).chain(unreached).chain(unheard).min()
-            else {
+            let missing: Vec<_> = dials
+                .iter()
+                .map(|dial| (dial.node, &*dial.outcome))
+                .chain(unreached)
+                .chain(unheard)
+                .collect();
+            let Some(&(node, reason)) = missing.iter().min() else {
+                self.quiet =
+                    Quiet::new(self.links.iter().enumerate().filter_map(|(node, link)| match link {
+                        Link::Cpu(link) => Some((node, link.reader.socket.as_fd())),
+                        _ => None,
+                    }))?;
                 return Ok(self);
             };
+            awaited.log(deadline.waited(), missing.iter().map(|&(node, _)| node));
             let Some(left) = deadline.nap() else {
                 return Err(self.network.unreached(node, reason));
             };
-            let mut watch = Watch::new(left);
+            watch.renew(left);
             self.door.iter().for_each(|door| door.watch(&mut watch));
             dials.iter().for_each(|dial| dial.watch(&mut watch));
             cards.for_each(|(_, link)| link.watch(false, &mut watch));
@@ -67,11 +82,12 @@ impl Listening for Tcp {
 }
 
 impl Tcp {
-    /// Takes in the ranks that have dialled. Fails if one that is awaited belongs to another cluster.
+    /// Takes in the ranks that have dialled. Fails if one that is awaited belongs to another cluster,
+    /// or if there is no descriptor for one.
     ///
     /// CPU ranks are awaited only while `starting`. One that dials later belongs to the next job.
     pub(super) fn answer(&mut self, starting: bool) -> Result<(), StartError> {
-        let Self { network, links, door: Some(door), .. } = self else { return Ok(()) };
+        let Self { network, links, cpus, door: Some(door), .. } = self else { return Ok(()) };
         let mut result = Ok(());
         door.answer(network, |identity, caller| match identity {
             Identity::Fpga(node) => {
@@ -87,6 +103,7 @@ impl Tcp {
                 let node = greeting.sender();
                 let awaited = starting
                     && node > network.local
+                    && cpus.binary_search(&node).is_ok()
                     && matches!(links.get(node), Some(Link::None))
                     && network.members[node].address.ip() == caller.address.ip();
                 let verdict = greeting.check(network, node);
@@ -94,7 +111,7 @@ impl Tcp {
                     return Err(format!("it calls itself rank {node}, which is not awaited from there"));
                 }
                 // A rank of another cluster is answered too, so that it can tell its user what differs.
-                (&*caller.word.socket)
+                (&**caller.word.socket)
                     .write_all(&Greeting::encode(network, node))
                     .map_err(|error| error.to_string())?;
                 match &verdict {
@@ -108,7 +125,7 @@ impl Tcp {
                 verdict
             }
         });
-        result
+        door.exhausted.take().map_or(result, |error| Err(error.into()))
     }
 
     /// Closes each link once its peer's kernel has everything, and those to FPGAs last (T9, T10).
@@ -121,17 +138,16 @@ impl Tcp {
             for (node, link) in self.links.iter_mut().enumerate() {
                 let outcome = match link {
                     Link::None => continue,
-                    Link::Cpu(link) => Ok(wind_down(link)),
+                    Link::Cpu(link) => link.wind_down(),
                     Link::Fpga(link) => link.wind_down(),
                 };
-                let untaken = || format!("it has not taken all that was sent to it after {waited:?}");
                 match (outcome, &*link) {
                     (Ok(false), _) if waited < limit => {
                         owing = true;
                         continue;
                     }
-                    (Ok(false), Link::Cpu(_)) => tracing::warn!("rank {node}: {}", untaken()),
-                    (Ok(false), _) => _ = self.undelivered.get_or_insert((node, LinkError::Lost(untaken()))),
+                    (Ok(false), Link::Cpu(link)) if !link.owes_data() => {}
+                    (Ok(false), _) => _ = self.undelivered.get_or_insert((node, untaken(waited))),
                     (Err(cause), _) => _ = self.undelivered.get_or_insert((node, cause)),
                     (Ok(true), _) => {}
                 }
@@ -153,18 +169,7 @@ impl Tcp {
         }
         self.links.fill_with(|| Link::None);
         self.cards.clear();
+        self.quiet = Quiet::default();
         self.door = None;
     }
-}
-
-/// Sends what waits and drops what arrives. True once closing could lose nothing more.
-fn wind_down(link: &mut CpuLink) -> bool {
-    link.reader.discard();
-    let flushed = link.flush();
-    if flushed == Ok(true) {
-        // This fails only on a connection that is gone already.
-        let _ = link.reader.socket.shutdown(Shutdown::Write);
-    }
-    // The FIN counts as one byte, and need not be awaited.
-    flushed.is_err() || (flushed == Ok(true) && !sys::is_owing(&link.reader.socket, 1))
 }

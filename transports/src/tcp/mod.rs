@@ -19,6 +19,7 @@ use self::cpu::CpuLink;
 use self::door::Door;
 use self::reader::Reader;
 use crate::route::no_link;
+use crate::watch::Quiet;
 use crate::{Listening, Network, StartError, Symptom, Transport, Watch};
 
 /// The IPv4 and TCP headers on an FPGA's segments, which carry no options.
@@ -39,23 +40,39 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
         network.fpga_frame(node, HEADERS, 1)?;
         links[node] = Link::Fpga(Box::new(CardLink::new(network, node)));
     }
-    open(network, links)
+    open(network, links, |_| true)
 }
 
-/// Like [`listen`], with no links to FPGAs.
-pub(crate) fn listen_among_cpus(network: &Network) -> Result<Box<dyn Listening>, StartError> {
-    open(network, network.members.iter().map(|_| Link::None).collect())
+/// Like [`listen`], with links only to the CPU ranks that are `wanted`. Each of them must want this one too.
+pub(crate) fn listen_among(
+    network: &Network,
+    wanted: impl Fn(Node) -> bool,
+) -> Result<Box<dyn Listening>, StartError> {
+    open(network, network.members.iter().map(|_| Link::None).collect(), wanted)
 }
 
-fn open(network: &Network, links: Vec<Link>) -> Result<Box<dyn Listening>, StartError> {
-    let door = Door::open(network.address()).map_err(|error| network.unbound(error))?;
-    let cards = (0..links.len()).filter(|&node| matches!(links[node], Link::Fpga(_))).collect();
-    Ok(Box::new(Tcp { network: network.clone(), links, cards, door: Some(door), undelivered: None }))
+fn open(
+    network: &Network,
+    links: Vec<Link>,
+    wanted: impl Fn(Node) -> bool,
+) -> Result<Box<dyn Listening>, StartError> {
+    Ok(Box::new(Tcp {
+        network: network.clone(),
+        cpus: network.others(RankKind::Cpu).filter(|&node| wanted(node)).collect(),
+        cards: (0..links.len()).filter(|&node| matches!(links[node], Link::Fpga(_))).collect(),
+        links,
+        quiet: Quiet::default(),
+        door: Some(Door::open(network.address()).map_err(|error| network.unbound(error))?),
+        undelivered: None,
+    }))
 }
 
 struct Tcp {
     network: Network,
     links: Vec<Link>,
+    quiet: Quiet,
+    /// The CPU ranks that this one has links to, in order.
+    cpus: Vec<Node>,
     /// The nodes whose links lead to FPGAs.
     cards: Vec<Node>,
     /// Absent once the transport is closed.
@@ -97,6 +114,7 @@ impl Links for Tcp {
 
     fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
         match self.links.get_mut(from) {
+            Some(Link::Cpu(link)) if self.quiet.take(from) && !link.reader.inbox.ready() => Ok(None),
             Some(Link::Cpu(link)) => link.reader.header(),
             Some(Link::Fpga(link)) => link.header(),
             _ => Err(no_link(from)),
@@ -120,6 +138,7 @@ impl Transport for Tcp {
     fn progress(&mut self) {
         // Only a rank that is still awaited makes this fail, and after start-up none is.
         let _ = self.answer(false);
+        self.quiet.survey();
         for (link, member) in self.links.iter_mut().zip(&self.network.members) {
             if let Link::Fpga(link) = link {
                 link.review(&self.network, || {

@@ -12,6 +12,7 @@ use rustix::net::{self, RecvFlags};
 use super::LARGE;
 use crate::Watch;
 use crate::inbox::Inbox;
+use crate::process::Descriptor;
 use crate::route::link_error;
 
 /// The most bytes read at once: a run that stays in the second-level cache while it is reduced.
@@ -22,7 +23,7 @@ const GLANCE: usize = WORD + (64 << 10);
 
 /// The receiving side of a connection.
 pub(super) struct Reader {
-    pub socket: Arc<TcpStream>,
+    pub socket: Arc<Descriptor<TcpStream>>,
     pub inbox: Inbox,
     /// Whether the last header was that of a small message.
     small: bool,
@@ -31,7 +32,7 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub fn new(socket: Arc<TcpStream>) -> Self {
+    pub fn new(socket: Arc<Descriptor<TcpStream>>) -> Self {
         Self { socket, inbox: Inbox::new(RUN + WORD), small: true, backlog: false }
     }
 

@@ -1,7 +1,9 @@
-//! The link to another CPU rank: numbered datagrams, sent against credit (D8 to D11).
+//! The link to another CPU rank: numbered datagrams, sent against credit (D8 to D12).
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use accl_protocol::header::{Header, WORD};
@@ -10,10 +12,12 @@ use zerocopy::{IntoBytes, TryFromBytes};
 
 use super::datagram::{Batch, PREFIX, Prefix, Purpose, cost};
 use super::port::{Port, READ};
+use crate::delivery::{cut_short, holds_data};
 use crate::greeting::Greeting;
 use crate::inbox::Inbox;
 use crate::packets::{MAX_PACKET, Sender};
-use crate::route::link_error;
+use crate::process::Descriptor;
+use crate::route::{USUAL_MTU, link_error};
 use crate::{Watch, sys};
 
 /// Socket memory that is kept for datagrams other than data.
@@ -30,6 +34,9 @@ const BACKLOG: usize = 256 << 10;
 
 /// The silence after which a waiting rank asks for a status. It doubles while no answer comes.
 const PROBE_AFTER: Duration = Duration::from_millis(250);
+
+/// The most links of a rank that knock at one time. Each takes a descriptor and an ephemeral port.
+const KNOCKERS: usize = 16;
 
 /// The most reads in one call: more than a window holds.
 const READS: usize = (MAX_WINDOW / cost(0)) as usize + 64;
@@ -51,11 +58,41 @@ pub(super) struct CpuLink {
     window: u64,
     held_by: Option<Obstacle>,
     /// Whether the peer's host has reported its port closed.
-    gone: bool,
+    pub gone: bool,
     probe_at: Option<Instant>,
     probe_after: Duration,
     /// While probes go unanswered: the socket that knocks, and when it last did.
-    knocker: Option<(UdpSocket, Instant)>,
+    knocker: Option<Knocker>,
+    probing: Probing,
+    /// Whether the batch holds any of the program's data.
+    batch_has_data: bool,
+    /// The total cost up to the last of that data, and up to what the peer has sent a receipt for (D12).
+    owed: u64,
+    receipted: u64,
+    /// Whether this rank is closing, and so probes for a receipt.
+    closing: bool,
+}
+
+/// What the links of one rank share, so that its probes and knocks do not grow with the job.
+#[derive(Clone)]
+pub(super) struct Probing {
+    /// The first silence after which a peer is probed.
+    period: Duration,
+    /// Each [`Knocker`] holds a clone.
+    knockers: Arc<Arc<()>>,
+}
+
+impl Probing {
+    /// Probes that are `spacing` times rarer than in a small job.
+    pub fn new(spacing: u32) -> Self {
+        Self { period: PROBE_AFTER * spacing, knockers: Arc::default() }
+    }
+}
+
+struct Knocker {
+    socket: Descriptor<UdpSocket>,
+    last: Instant,
+    _permit: Arc<()>,
 }
 
 /// One direction's accounts, from the start of the link.
@@ -74,7 +111,7 @@ enum Obstacle {
 
 impl CpuLink {
     /// A link over `port`, whose route's datagrams hold `room` bytes.
-    pub fn new(port: Port, room: usize, own_greeting: [u8; WORD]) -> io::Result<Self> {
+    pub fn new(port: Port, room: usize, own_greeting: [u8; WORD], probing: Probing) -> io::Result<Self> {
         let buffer = port.socket.recv_buffer_size()? as u64;
         // Linux may go on charging a quarter of the buffer for datagrams that were read.
         let window = (buffer * 3 / 4).saturating_sub(RESERVE).min(MAX_WINDOW);
@@ -98,9 +135,48 @@ impl CpuLink {
             held_by: None,
             gone: false,
             probe_at: None,
-            probe_after: PROBE_AFTER,
+            probe_after: probing.period,
             knocker: None,
+            probing,
+            batch_has_data: false,
+            owed: 0,
+            receipted: 0,
+            closing: false,
         })
+    }
+
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.port.socket.as_fd()
+    }
+
+    /// Sends what waits and drops what arrives. True once closing could lose nothing more (D12).
+    ///
+    /// # Errors
+    ///
+    /// If the link has ended with data for which no receipt came.
+    pub fn wind_down(&mut self) -> Result<bool, LinkError> {
+        // A peer that is closing too may need credit to finish.
+        self.inbox.discard();
+        self.drain();
+        let flushed = self.flush();
+        if !self.owes_data() {
+            return Ok(flushed != Ok(false));
+        }
+        // A report of a closed port comes ahead of the receipt that the peer has left.
+        self.drain();
+        if let Some(cause) = self.inbox.ending().or(flushed.as_ref().err()) {
+            return if self.owes_data() { Err(cut_short(cause)) } else { Ok(true) };
+        }
+        if flushed == Ok(true) && !self.closing {
+            self.closing = true;
+            self.tell(Purpose::Query);
+        }
+        Ok(!self.owes_data())
+    }
+
+    /// Whether some of the program's data is not known to have arrived.
+    pub fn owes_data(&self) -> bool {
+        self.batch_has_data || self.receipted < self.owed
     }
 
     /// Reads until there is something for the caller, or the socket is empty.
@@ -122,8 +198,13 @@ impl CpuLink {
     /// Sends a datagram that holds no data. The loss of one is made good by a later one.
     pub fn tell(&mut self, purpose: Purpose) {
         let mut datagram = [0; PREFIX + WORD];
-        self.incoming.credit = self.grant();
-        let prefix = Prefix::new(purpose, self.outgoing.datagrams, self.incoming.credit);
+        let credit = if purpose == Purpose::Receipt {
+            self.incoming.spent
+        } else {
+            self.incoming.credit = self.grant();
+            self.incoming.credit
+        };
+        let prefix = Prefix::new(purpose, self.outgoing.datagrams, credit);
         datagram[..PREFIX].copy_from_slice(prefix.as_bytes());
         datagram[PREFIX..].copy_from_slice(&self.own_greeting);
         let len = if matches!(purpose, Purpose::Hello | Purpose::Welcome) { PREFIX + WORD } else { PREFIX };
@@ -138,7 +219,9 @@ impl CpuLink {
     }
 
     pub fn watch(&mut self, reading: bool, watch: &mut Watch) {
-        if self.inbox.ending().is_none() && (reading || self.held_by == Some(Obstacle::Credit)) {
+        if self.inbox.ending().is_none()
+            && (reading || self.closing || self.held_by == Some(Obstacle::Credit))
+        {
             watch.at_most(self.probe());
         }
         let ended = self.inbox.ending().is_some();
@@ -165,12 +248,12 @@ impl CpuLink {
         if self.probe_at.is_some_and(|at| at <= now) {
             // Draining first lets the peer take any datagram but data as a sign that this socket has room.
             self.drain();
-            self.tell(Purpose::Probe);
+            self.tell(if self.closing { Purpose::Query } else { Purpose::Probe });
             self.probe_after = self.probe_after.saturating_mul(2);
             self.probe_at = None;
         }
         let next = *self.probe_at.get_or_insert(now + self.probe_after) - now;
-        if self.probe_after == PROBE_AFTER || !self.heard {
+        if self.probe_after == self.probing.period || !self.heard {
             self.knocker = None;
             return next;
         }
@@ -181,12 +264,16 @@ impl CpuLink {
     /// Learns whether the peer's port is still open. Probes take room in the socket that holds this
     /// link's data, and so grow rare. A knock comes from another port, and takes none (D11).
     fn knock(&mut self, now: Instant) -> io::Result<()> {
-        let Some((socket, last)) = &mut self.knocker else {
+        let Some(Knocker { socket, last, .. }) = &mut self.knocker else {
+            if Arc::strong_count(&*self.probing.knockers) > KNOCKERS {
+                return Ok(());
+            }
             let own = self.port.socket.local_addr()?.as_socket().zip(self.peer);
             let (own, peer) = own.ok_or(ErrorKind::NotConnected)?;
-            let socket = UdpSocket::bind((own.ip(), 0))?;
+            let socket = Descriptor::open(|| UdpSocket::bind((own.ip(), 0)))?;
             socket.connect(peer).and_then(|()| socket.set_nonblocking(true))?;
-            return self.knocker.insert((socket, now)).0.send(&[]).map(drop);
+            let knocker = Knocker { socket, last: now, _permit: Arc::clone(&*self.probing.knockers) };
+            return self.knocker.insert(knocker).socket.send(&[]).map(drop);
         };
         if now - *last >= PROBE_AFTER {
             *last = now;
@@ -221,7 +308,7 @@ impl CpuLink {
                 self.inbox.end(LinkError::Closed)
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock || !self.heard => {}
-            Err(error) => self.inbox.end(link_error(error)),
+            Err(error) => self.inbox.end(path_error(error)),
         }
         false
     }
@@ -240,9 +327,11 @@ impl CpuLink {
         self.probe_at = None;
         let ahead = number.wrapping_sub(due).cast_signed();
         if ahead > 0 {
-            return Err(LinkError::Lost(format!("datagram {due} is missing")));
+            return Err(LinkError::Lost(format!("datagram {due} is missing{}", self.mtu_hint())));
         }
-        self.outgoing.credit = self.outgoing.credit.max(prefix.credit.get());
+        if prefix.purpose != Purpose::Receipt {
+            self.outgoing.credit = self.outgoing.credit.max(prefix.credit.get());
+        }
         match prefix.purpose {
             Purpose::Data if ahead < 0 => {
                 return Err(LinkError::Lost(format!("datagram {number} came twice")));
@@ -257,17 +346,36 @@ impl CpuLink {
                 return Ok(());
             }
             Purpose::Hello | Purpose::Welcome => {
-                self.greeting = Some(Greeting::decode(body).ok_or_else(|| malformed("holds no greeting"))?);
+                let greeting = Greeting::decode(body).ok_or_else(|| malformed("holds no greeting"))?;
+                // No data is sent before the first greeting has come.
+                if let Some(size) = greeting.datagram().filter(|_| self.greeting.is_none()) {
+                    self.batch = Batch::new(size.clamp(PREFIX + WORD, self.batch.segment));
+                }
+                self.greeting = Some(greeting);
                 if prefix.purpose == Purpose::Hello {
                     self.tell(Purpose::Welcome);
                 }
             }
             Purpose::Probe => self.tell(Purpose::Status),
             Purpose::Status => {}
+            Purpose::Query => self.tell(Purpose::Receipt),
+            Purpose::Receipt => self.receipted = self.receipted.max(prefix.credit.get()),
             Purpose::Goodbye => return Err(LinkError::Closed),
         }
-        self.probe_after = PROBE_AFTER;
+        self.probe_after = self.probing.period;
+        self.knocker = None;
         Ok(())
+    }
+
+    /// A switch drops what is too large for it without a word.
+    fn mtu_hint(&self) -> String {
+        let (size, is_remote) = (self.batch.segment, self.peer.is_some_and(|peer| !peer.ip().is_loopback()));
+        if size <= USUAL_MTU || !is_remote {
+            return String::new();
+        }
+        format!(
+            "; if that recurs, check that the MTU of every switch on the way allows datagrams of {size} bytes"
+        )
     }
 
     /// Whether data has come. Until then a report of a closed port may be about a greeting from
@@ -282,7 +390,7 @@ impl CpuLink {
     }
 
     #[inline]
-    fn return_credit(&mut self) {
+    pub fn return_credit(&mut self) {
         if self.heard
             && self.grant() - self.incoming.credit >= self.window / 4
             && self.inbox.ending().is_none()
@@ -301,7 +409,9 @@ impl CpuLink {
 
 impl Sender for CpuLink {
     fn take(&mut self, header: &Header, payload: &[u8]) -> Result<Taken, LinkError> {
-        Ok(self.batch.take(header, payload))
+        let taken = self.batch.take(header, payload);
+        self.batch_has_data |= taken != Taken::Nothing && holds_data(header);
+        Ok(taken)
     }
 
     fn flush(&mut self) -> Result<bool, LinkError> {
@@ -335,10 +445,22 @@ impl Sender for CpuLink {
                     return Ok(false);
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionRefused => self.gone |= self.is_started(),
-                Err(error) => return Err(link_error(error)),
+                Err(error) => return Err(path_error(error)),
             }
         }
+        if std::mem::take(&mut self.batch_has_data) {
+            self.owed = self.outgoing.spent;
+        }
         Ok(true)
+    }
+}
+
+fn path_error(error: io::Error) -> LinkError {
+    match error.raw_os_error() {
+        Some(libc::EMSGSIZE) => LinkError::Lost(
+            "a router on the way has a lower MTU than both hosts; lower theirs, or use tcp".into(),
+        ),
+        _ => link_error(error),
     }
 }
 
@@ -374,7 +496,7 @@ mod tests {
         let status = Prefix::new(Purpose::Status, 0, 0);
         other.socket.send_to(status.as_bytes(), &ours.socket.local_addr().unwrap()).unwrap();
         ours.socket.connect(&peer.socket.local_addr().unwrap()).unwrap();
-        let mut link = CpuLink::new(ours, 4096, [0; WORD]).unwrap();
+        let mut link = CpuLink::new(ours, 4096, [0; WORD], Probing::new(1)).unwrap();
         link.drain();
         assert!(!link.heard);
     }
@@ -385,6 +507,6 @@ mod tests {
             port.socket.connect(&other.socket.local_addr().unwrap()).unwrap();
             port.socket.set_recv_buffer_size(212_992).unwrap();
         }
-        ports.map(|port| CpuLink::new(port, room, [0; WORD]).unwrap())
+        ports.map(|port| CpuLink::new(port, room, [0; WORD], Probing::new(1)).unwrap())
     }
 }

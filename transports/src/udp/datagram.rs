@@ -39,6 +39,10 @@ pub enum Purpose {
     Status,
     /// The sender has closed.
     Goodbye,
+    /// Asks for a `Receipt`.
+    Query,
+    /// In place of credit, its prefix holds the total cost of the data that has arrived.
+    Receipt,
 }
 
 /// Data datagrams that wait to be sent, end to end, with their prefixes still blank.

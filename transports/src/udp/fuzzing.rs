@@ -2,7 +2,7 @@
 
 use accl_protocol::header::{Header, WORD};
 
-use super::cpu::CpuLink;
+use super::cpu::{CpuLink, Probing};
 use super::datagram::Purpose;
 use super::port::Port;
 use super::reassembly::Reassembly;
@@ -25,7 +25,7 @@ pub fn udp_cpu(input: &[u8]) {
     for (port, other) in [(&ours, &theirs), (&theirs, &ours)] {
         other.socket.local_addr().and_then(|address| port.socket.connect(&address)).expect("loopback");
     }
-    let mut link = CpuLink::new(ours, 1472, [0; WORD]).expect("a link");
+    let mut link = CpuLink::new(ours, 1472, [0; WORD], Probing::new(1)).expect("a link");
     link.tell(Purpose::Hello);
     for packet in packets(input).take(200) {
         let _ = theirs.socket.send(packet);

@@ -1,4 +1,4 @@
-//! ACCL over UDP, with FPGAs and between CPU ranks (D1 to D11).
+//! ACCL over UDP, with FPGAs and between CPU ranks (D1 to D12).
 
 pub(crate) mod batch;
 mod cpu;
@@ -17,14 +17,17 @@ use accl_protocol::header::{Header, WORD};
 use accl_protocol::links::{Hint, LinkError, Links, Taken};
 use accl_protocol::settings::RankKind;
 
-use self::cpu::CpuLink;
+use self::cpu::{CpuLink, Probing};
 use self::datagram::Purpose;
 use self::fpgas::Fpgas;
 use self::port::Port;
+use crate::awaited::Awaited;
+use crate::delivery::untaken;
 use crate::greeting::Greeting;
 use crate::inbox::Inbox;
 use crate::packets::Sender;
 use crate::route::{no_link, patience};
+use crate::watch::Quiet;
 use crate::{Deadline, Listening, Network, StartError, Symptom, Transport, Watch};
 
 /// The IP and UDP headers.
@@ -46,8 +49,10 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
     let (shared, ports) = Port::claim(network.address(), &peers).map_err(|error| network.unbound(error))?;
 
     let mut links: Vec<_> = network.members.iter().map(|_| Link::None).collect();
+    let probing = Probing::new(network.probe_spacing());
     for ((node, room), port) in cpus.into_iter().zip(ports) {
-        let link = CpuLink::new(port, room, Greeting::encode(network, node));
+        let link =
+            CpuLink::new(port, room, Greeting::encode_with_datagram(network, node, room), probing.clone());
         links[node] =
             Link::Cpu(Box::new(link.map_err(|error| network.unusable(network.local, error.to_string()))?));
     }
@@ -55,7 +60,11 @@ pub fn listen(network: &Network) -> Result<Box<dyn Listening>, StartError> {
     for node in network.others(RankKind::Fpga) {
         links[node] = Link::Fpga(fpgas.add(network, node, network.fpga_frame(node, headers, WORD)?));
     }
-    Ok(Box::new(Udp { network: network.clone(), links, fpgas: Some(fpgas) }))
+    let quiet = Quiet::new(links.iter().enumerate().filter_map(|(node, link)| match link {
+        Link::Cpu(link) => Some((node, link.socket())),
+        _ => None,
+    }))?;
+    Ok(Box::new(Udp { network: network.clone(), links, quiet, fpgas: Some(fpgas), undelivered: None }))
 }
 
 struct Udp {
@@ -63,6 +72,8 @@ struct Udp {
     links: Vec<Link>,
     /// Absent once the transport is closed.
     fpgas: Option<Fpgas>,
+    quiet: Quiet,
+    undelivered: Option<(Node, LinkError)>,
 }
 
 enum Link {
@@ -76,10 +87,11 @@ impl Listening for Udp {
     fn connect(mut self: Box<Self>) -> Result<Box<dyn Transport>, StartError> {
         let mut deadline = Deadline::after(self.network.timeout);
         let mut hello_at = Duration::ZERO;
+        let (mut awaited, mut watch) = (Awaited::new(), Watch::new(self.network.timeout));
         loop {
             self.progress();
             let waited = deadline.waited();
-            let mut unheard = None;
+            let mut unheard = Vec::new();
             for (node, link) in self.links.iter_mut().enumerate() {
                 let Link::Cpu(link) = link else { continue };
                 if let Some(greeting) = link.greeting {
@@ -88,14 +100,15 @@ impl Listening for Udp {
                         .map_err(|reason| self.network.unusable(node, reason))?;
                 } else if let Some(cause) = link.inbox.ending().filter(|_| !link.heard) {
                     return Err(self.network.unusable(node, cause.to_string()));
-                } else if !link.heard {
-                    unheard = unheard.or(Some(node));
+                } else if link.inbox.ending().is_none() {
+                    unheard.push(node);
                     if waited >= hello_at {
                         link.tell(Purpose::Hello);
                     }
                 }
             }
-            let Some(node) = unheard else { return Ok(self) };
+            let Some(&node) = unheard.first() else { return Ok(self) };
+            awaited.log(waited, unheard);
             if waited >= self.network.timeout {
                 return Err(self
                     .network
@@ -103,9 +116,9 @@ impl Listening for Udp {
             }
             if waited >= hello_at {
                 // Whichever rank starts later greets at once, so repeats only make up for loss.
-                hello_at = waited + 10 * patience(waited);
+                hello_at = waited + 10 * patience(waited) * self.network.probe_spacing();
             }
-            self.sleep((hello_at - waited).min(deadline.nap().unwrap_or_default()));
+            self.sleep(&mut watch, (hello_at - waited).min(deadline.nap().unwrap_or_default()));
         }
     }
 }
@@ -128,6 +141,9 @@ impl Links for Udp {
     }
 
     fn header(&mut self, from: Node) -> Result<Option<Header>, LinkError> {
+        if self.quiet.take(from) && matches!(&self.links[from], Link::Cpu(link) if !link.inbox.ready()) {
+            return Ok(None);
+        }
         self.filled(from)?.header()
     }
 
@@ -152,9 +168,12 @@ impl Links for Udp {
 impl Transport for Udp {
     fn progress(&mut self) {
         self.fpgas.iter_mut().for_each(Fpgas::progress);
-        for link in &mut self.links {
-            if let Link::Cpu(link) = link {
-                link.drain();
+        self.quiet.survey();
+        for (node, link) in self.links.iter_mut().enumerate() {
+            match link {
+                Link::Cpu(link) if self.quiet.was(node) && !link.gone => link.return_credit(),
+                Link::Cpu(link) => link.drain(),
+                _ => {}
             }
         }
     }
@@ -168,9 +187,22 @@ impl Transport for Udp {
         }
     }
 
-    /// Credit keeps CPU ranks from overrunning this one. Nothing holds an FPGA back.
+    /// Nothing holds an FPGA back, and a CPU rank that closes waits for this one's receipt (D12).
     fn lossy(&self) -> bool {
-        self.fpgas.as_ref().is_some_and(|fpgas| !fpgas.links.is_empty())
+        self.fpgas.is_some() && self.links.len() > 1
+    }
+
+    fn acknowledge(&mut self) {
+        for link in &mut self.links {
+            if let Link::Cpu(link) = link {
+                link.drain();
+                link.tell(Purpose::Receipt);
+            }
+        }
+    }
+
+    fn undelivered(&self) -> Option<(Node, LinkError)> {
+        self.undelivered.clone()
     }
 
     fn diagnose(&mut self, node: Node) -> Vec<Symptom> {
@@ -183,18 +215,24 @@ impl Transport for Udp {
     fn close(&mut self, limit: Duration) {
         self.fpgas.iter_mut().for_each(|fpgas| fpgas.dropped.expected = true);
         let mut deadline = Deadline::after(limit);
+        let mut watch = Watch::new(limit);
         loop {
             let left = deadline.nap().unwrap_or_default();
-            if (0..self.links.len()).filter(|&node| !self.wind_down(node, left.is_zero())).count() == 0 {
+            if (0..self.links.len())
+                .filter(|&node| !self.wind_down(node, left.is_zero().then_some(limit)))
+                .count()
+                == 0
+            {
                 break;
             }
-            self.sleep(left);
+            self.sleep(&mut watch, left);
             self.progress();
         }
-        if self.lossy() {
+        if self.fpgas.as_ref().is_some_and(|fpgas| !fpgas.links.is_empty()) {
             std::thread::sleep(self.network.linger);
         }
         self.fpgas = None;
+        self.quiet = Quiet::default();
     }
 }
 
@@ -218,28 +256,32 @@ impl Udp {
         }
     }
 
-    /// Sends what waits for `node`, and ends the link once nothing does, or time has `expired`. True if it has ended.
-    fn wind_down(&mut self, node: Node, expired: bool) -> bool {
-        if let Link::Cpu(link) = &mut self.links[node] {
-            // A peer that is closing too may need credit to finish.
-            link.inbox.discard();
-            link.drain();
-        }
-        if self.flush(node) == Ok(false) {
-            if !expired {
-                return false;
-            }
-            tracing::warn!("closing, though rank {node} has not taken all that was sent to it");
+    /// Ends the link to `node` once that loses nothing, or a limit has `expired`. True if it has ended.
+    fn wind_down(&mut self, node: Node, expired: Option<Duration>) -> bool {
+        let (outcome, owes_data) = match &mut self.links[node] {
+            Link::None => return true,
+            Link::Cpu(link) => (link.wind_down(), link.owes_data()),
+            Link::Fpga(_) => (Ok(self.flush(node) != Ok(false)), true),
+        };
+        let loss = match (outcome, expired) {
+            (Ok(true), _) => None,
+            (Ok(false), None) => return false,
+            (Ok(false), Some(limit)) => owes_data.then(|| untaken(limit)),
+            (Err(cause), _) => Some(cause),
+        };
+        if let Some(cause) = loss {
+            self.undelivered.get_or_insert((node, cause));
         }
         if let Link::Cpu(mut link) = std::mem::replace(&mut self.links[node], Link::None) {
+            link.tell(Purpose::Receipt);
             link.tell(Purpose::Goodbye);
         }
         true
     }
 
-    fn sleep(&mut self, limit: Duration) {
-        let mut watch = Watch::new(limit);
-        self.watch(&|_| false, &mut watch);
+    fn sleep(&mut self, watch: &mut Watch, limit: Duration) {
+        watch.renew(limit);
+        self.watch(&|_| false, watch);
         watch.sleep();
     }
 }

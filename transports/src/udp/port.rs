@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::process::Descriptor;
 use crate::sys;
 
 /// Room for whatever one read returns.
@@ -26,7 +27,7 @@ const CPU_BUFFER: i32 = 2 << 20;
 /// A socket at the rank's exact address and port.
 #[derive(Clone)]
 pub(crate) struct Port {
-    pub socket: Arc<Socket>,
+    pub socket: Arc<Descriptor<Socket>>,
     /// Whether the route takes many datagrams in one send.
     offload: bool,
 }
@@ -63,7 +64,8 @@ impl Port {
 
     /// The first socket binds without `SO_REUSEADDR`, so that a port in use is noticed.
     fn bind(address: SocketAddr, ours: bool, buffer: i32) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        let socket =
+            Descriptor::open(|| Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None))?;
         // Only a privileged process may pass net.core.rmem_max.
         sys::set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, buffer)
             .or_else(|_| socket.set_recv_buffer_size(buffer as usize))?;

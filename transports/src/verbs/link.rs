@@ -140,6 +140,10 @@ impl Link {
         self.check().and_then(|()| self.flush()).is_err() || self.outbound.is_settled()
     }
 
+    pub fn is_settled(&self) -> bool {
+        self.outbound.is_settled()
+    }
+
     fn check(&self) -> Result<(), LinkError> {
         self.inbound.ending.clone().map_or(Ok(()), Err)
     }

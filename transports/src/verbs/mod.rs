@@ -210,6 +210,10 @@ impl Connections for Verbs {
         self.link(node).map_or(true, Link::wind_down)
     }
 
+    fn is_settled(&mut self, node: Node) -> bool {
+        self.link(node).map_or(true, |link| link.is_settled())
+    }
+
     /// A card makes a CPU rank wait for a receive buffer, but an FPGA may not understand that.
     fn lossy(&self) -> bool {
         self.has_fpga

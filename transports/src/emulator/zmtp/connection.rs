@@ -5,8 +5,11 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use socket2::{Domain, Socket, Type};
+
 use super::frame::{self, COMMAND, GREETING, MORE, malformed};
 use crate::Watch;
+use crate::process::Descriptor;
 
 /// The longest message that is received. The emulator's JSON takes up to ten bytes for one.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
@@ -39,7 +42,7 @@ pub enum Role {
 /// It queues whatever it is given: the caller bounds the [`backlog`](Self::backlog).
 #[derive(Debug)]
 pub struct Connection {
-    socket: Arc<TcpStream>,
+    socket: Arc<Descriptor<TcpStream>>,
     role: Role,
     stage: Stage,
     input: Vec<u8>,
@@ -65,17 +68,23 @@ enum Stage {
 impl Connection {
     /// Connects to a socket that is bound on this host.
     pub fn dial(address: SocketAddr, role: Role) -> io::Result<Self> {
-        Self::new(TcpStream::connect_timeout(&address, DIAL)?, role)
+        let socket = Descriptor::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
+        socket.connect_timeout(&address.into(), DIAL)?;
+        Self::start(socket.convert(), role)
     }
 
     /// Starts the handshake on a new TCP connection.
-    pub fn new(mut socket: TcpStream, role: Role) -> io::Result<Self> {
+    pub fn new(socket: TcpStream, role: Role) -> io::Result<Self> {
+        Self::start(Descriptor::adopt(socket)?, role)
+    }
+
+    pub(super) fn start(socket: Descriptor<TcpStream>, role: Role) -> io::Result<Self> {
         let mut opening = GREETING.to_vec();
         frame::write(&mut opening, COMMAND, &frame::ready(role.name()));
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
         // The buffer of a new socket has room for this.
-        socket.write_all(&opening)?;
+        (&*socket).write_all(&opening)?;
         Ok(Self {
             socket: Arc::new(socket),
             role,
@@ -152,7 +161,7 @@ impl Connection {
             }
             self.input.drain(..std::mem::take(&mut self.parsed));
             let mut bytes = [0; READ];
-            match (&*self.socket).read(&mut bytes) {
+            match (&**self.socket).read(&mut bytes) {
                 Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it closed the connection")),
                 Ok(len) => self.input.extend_from_slice(&bytes[..len]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::{Connection, Role};
 use crate::Watch;
+use crate::process::Descriptor;
 
 /// A subscriber that falls this many bytes behind is cut off, so that it sees an end and not a gap.
 const MAX_BACKLOG: usize = 64 << 20;
@@ -16,7 +17,7 @@ const MAX_TOPICS: usize = 256;
 /// A publisher. No method blocks.
 #[derive(Debug)]
 pub struct Publisher {
-    listener: Arc<TcpListener>,
+    listener: Arc<Descriptor<TcpListener>>,
     subscribers: Vec<Subscriber>,
     /// The topics of those who left before all that they were sent.
     cut_short: HashSet<Vec<u8>>,
@@ -31,16 +32,16 @@ struct Subscriber {
 impl Publisher {
     /// Listens at `address`.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        let listener = TcpListener::bind(address)?;
+        let listener = Descriptor::open(|| TcpListener::bind(address))?;
         listener.set_nonblocking(true)?;
         Ok(Self { listener: Arc::new(listener), subscribers: Vec::new(), cut_short: HashSet::new() })
     }
 
     /// Takes new subscribers and subscriptions, sends what waits, and forgets those who have left.
     pub fn progress(&mut self) {
-        while let Ok((socket, _)) = self.listener.accept() {
+        while let Ok(socket) = Descriptor::open(|| Ok(self.listener.accept()?.0)) {
             if self.subscribers.len() < MAX_SUBSCRIBERS
-                && let Ok(connection) = Connection::new(socket, Role::Pub)
+                && let Ok(connection) = Connection::start(socket, Role::Pub)
             {
                 self.subscribers.push(Subscriber { connection, topics: Vec::new() });
             }

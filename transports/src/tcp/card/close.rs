@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use socket2::SockRef;
 
+use crate::process::Descriptor;
 use crate::route::patience;
 use crate::sys;
 
@@ -16,24 +17,23 @@ pub(in crate::tcp) const LAST_ACKS: Duration = Duration::from_millis(100);
 /// How long a process that exits without closing waits for the cards' acknowledgements.
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
 
-/// Every connection to a card, with the process that made it: a forked child has the list too.
-static OPEN: Mutex<Vec<(u32, Weak<TcpStream>)>> = Mutex::new(Vec::new());
+/// Every connection to a card, made by this process or inherited: a forked child has the list too.
+static OPEN: Mutex<Vec<Weak<Descriptor<TcpStream>>>> = Mutex::new(Vec::new());
 
 /// Sees to it that `socket` closes in silence even if the program exits with its rank open.
-pub(super) fn guard(socket: &Arc<TcpStream>) {
+pub(super) fn guard(socket: &Arc<Descriptor<TcpStream>>) {
     static REGISTERED: Once = Once::new();
     REGISTERED.call_once(|| sys::at_exit(silence_all));
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    open.retain(|(_, socket)| socket.strong_count() > 0);
-    open.push((std::process::id(), Arc::downgrade(socket)));
+    open.retain(|socket| socket.strong_count() > 0);
+    open.push(Arc::downgrade(socket));
 }
 
 extern "C" fn silence_all() {
     // In a forked child the lock may be held for good.
     let Ok(open) = OPEN.try_lock() else { return };
-    let own = open.iter().filter(|(process, _)| *process == std::process::id());
-    let sockets: Vec<_> =
-        own.filter_map(|(_, socket)| socket.upgrade()).filter(|socket| !is_on_loopback(socket)).collect();
+    let own = open.iter().filter_map(Weak::upgrade).filter(|socket| !socket.is_inherited());
+    let sockets: Vec<_> = own.filter(|socket| !is_on_loopback(socket)).collect();
     if sockets.is_empty() {
         return;
     }

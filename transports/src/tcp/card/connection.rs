@@ -15,6 +15,7 @@ use super::reserve::{Queue, Reserve};
 use super::retransmission::{Retransmissions, Verdict, Written};
 use super::sequence;
 use crate::packets::{MIN_PACKET, Packets};
+use crate::process::Descriptor;
 use crate::route::{USUAL_MTU, link_error};
 use crate::sys::{self, TcpInfo};
 use crate::tcp::HEADERS;
@@ -28,7 +29,7 @@ pub(super) const IF_BYPASS: &str =
     "if the card was built with TCP_RX_BYPASS=1, state tcp_build = \"bypass\" under [firmware]";
 
 pub(super) struct Connection {
-    pub socket: Arc<TcpStream>,
+    pub socket: Arc<Descriptor<TcpStream>>,
     /// The sequence number of its first byte, or why that could not be chosen.
     first: Result<u32, String>,
     check: Check,
@@ -117,7 +118,7 @@ impl Connection {
     #[inline]
     pub fn sample(&mut self, engine: &mut Engine, last_start: u64) -> Result<(), LinkError> {
         let before = self.info.retransmissions;
-        self.info = sys::tcp_info(&*self.socket).map_err(link_error)?;
+        self.info = sys::tcp_info(&**self.socket).map_err(link_error)?;
         if self.check == Check::Sent {
             self.verify()?;
         } else if self.info.retransmissions != before {

@@ -12,6 +12,7 @@ use rustix::net::sockopt;
 use super::close;
 use super::sequence::{self, Steered};
 use crate::packets::{LINE, MAX_PACKET, padded_len};
+use crate::process::Descriptor;
 use crate::route::patience;
 use crate::tcp::HEADERS;
 use crate::tcp::dial::{begin, is_connected};
@@ -55,7 +56,7 @@ pub(super) struct CardDial {
 
 /// A connection to a card.
 pub(super) struct Dialled {
-    pub socket: Arc<TcpStream>,
+    pub socket: Arc<Descriptor<TcpStream>>,
     /// The sequence number of its first byte, or why that could not be chosen.
     pub first: Result<u32, String>,
     /// The segments that it is limited to.

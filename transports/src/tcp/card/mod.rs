@@ -25,6 +25,7 @@ use self::dial::CardDial;
 use self::sender::Sender;
 use super::HEADERS;
 use super::reader::Reader;
+use crate::process::Descriptor;
 use crate::route::{USUAL_MTU, no_link};
 use crate::{Network, Symptom, Watch, arp};
 
@@ -121,7 +122,7 @@ impl CardLink {
     }
 
     /// Adds a connection that the FPGA dialled, and what was read from it. False if there are too many.
-    pub fn accepted(&mut self, socket: Arc<TcpStream>, first_bytes: &[u8]) -> bool {
+    pub fn accepted(&mut self, socket: Arc<Descriptor<TcpStream>>, first_bytes: &[u8]) -> bool {
         if self.readers.len() >= CONNECTIONS {
             return false;
         }
@@ -251,7 +252,7 @@ impl CardLink {
 
     /// Readies every connection to be dropped, and says whether the card will not notice that (N7).
     pub fn silence(&self) -> bool {
-        let reading = self.readers.iter().map(|reader| &*reader.socket);
+        let reading = self.readers.iter().map(|reader| &**reader.socket);
         let sending = self.sender.iter().flat_map(Sender::sockets);
         reading.chain(sending).filter(|socket| !close::silence(socket)).count() == 0
     }

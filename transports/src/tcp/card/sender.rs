@@ -266,7 +266,7 @@ impl Sender {
 
     /// The sockets of all its connections.
     pub fn sockets(&self) -> impl Iterator<Item = &TcpStream> {
-        self.parked.iter().chain([&self.current]).map(|connection| &*connection.socket)
+        self.parked.iter().chain([&self.current]).map(|connection| &**connection.socket)
     }
 }
 

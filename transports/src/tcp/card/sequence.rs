@@ -15,6 +15,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use socket2::{Domain, Socket, Type};
 
 use crate::packets::LINE;
+use crate::process::Descriptor;
 use crate::sys;
 
 /// Three are enough, unless the send buffer cannot take the filler at once.
@@ -25,7 +26,7 @@ const LAP_LIMIT: Duration = Duration::from_millis(250);
 
 /// A socket that is not connected, and whose next connection's first byte should have the number `first`.
 pub(super) struct Steered {
-    pub socket: Socket,
+    pub socket: Descriptor<Socket>,
     pub first: u32,
     /// Whether this host agrees on timestamps with itself.
     pub timestamps: bool,
@@ -33,12 +34,12 @@ pub(super) struct Steered {
 
 /// Makes a socket whose first byte will lie `offset` behind a line. The laps run at the address `own`.
 pub(super) fn steer(own: IpAddr, offset: usize) -> io::Result<Steered> {
-    let listener = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    let listener = Descriptor::open(|| Socket::new(Domain::IPV4, Type::STREAM, None))?;
     // The smallest buffer keeps its window, and so the step, the same in every lap.
     listener.set_recv_buffer_size(1)?;
     listener.bind(&SocketAddr::new(own, 0).into())?;
     listener.listen(LAPS as i32)?;
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    let socket = Descriptor::open(|| Socket::new(Domain::IPV4, Type::STREAM, None))?;
     socket.set_write_timeout(Some(LAP_LIMIT))?;
     let filler = vec![0; LINE];
     let (mut end, mut step) = (None, None);
