@@ -233,10 +233,14 @@ impl Run {
         let machine = match &mut self.machine {
             Some(machine) => machine,
             None => {
-                let starved =
-                    |staging: &mut Staging| !staging.begin(&mut core.sources, core.endpoint.streams());
-                if !comm.order.may_run(&self.ticket) || self.staging.as_deref_mut().is_some_and(starved) {
+                if !comm.order.may_run(&self.ticket) {
                     return Ok(Progress::Stuck);
+                }
+                if let Some(staging) = &mut self.staging {
+                    let begun = staging.begin(&mut core.sources, core.endpoint.streams());
+                    if !begun.map_err(|limit| Error::new(ErrorKind::System, limit))? {
+                        return Ok(Progress::Stuck);
+                    }
                 }
                 self.stall = None;
                 let machine = self.machine.insert(core.machines.pop().unwrap_or_default());

@@ -2,6 +2,8 @@
 
 use accl_protocol::Node;
 use accl_protocol::endpoint::Streams;
+use accl_protocol::heap;
+use accl_protocol::links::LinkError;
 use accl_protocol::machine::Buffers;
 
 /// A stream's id, and how many bytes a call takes from it or adds to it.
@@ -21,16 +23,16 @@ impl Staging {
     }
 
     /// Takes the call's input out of `sources`, and says whether it was there.
-    pub fn begin(&mut self, sources: &mut Streams, sinks: &mut Streams) -> bool {
+    pub fn begin(&mut self, sources: &mut Streams, sinks: &mut Streams) -> Result<bool, LinkError> {
         if let Some((id, len @ 1..)) = self.source {
-            let Some(chunk) = sources.take(id, len) else { return false };
+            let Some(chunk) = sources.take(id, len) else { return Ok(false) };
             self.input = chunk.bytes;
         }
         if let Some((_, len)) = self.sink {
             self.output = sinks.buffer(len);
-            self.output.resize(len, 0);
+            heap::resize(&mut self.output, len)?;
         }
-        true
+        Ok(true)
     }
 
     /// Puts these buffers in the place of the caller's.

@@ -11,7 +11,7 @@ use accl_peer::ErrorKind::{System, TimedOut};
 use accl_peer::Function::Sum;
 use accl_peer::cluster::TransportKind::{Auto, Shm, Tcp};
 use accl_peer::cluster::{Cluster, TransportKind};
-use accl_peer::{Communicator, Family};
+use accl_peer::{Communicator, Family, Streamed};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -131,6 +131,17 @@ fn a_call_with_no_room_for_partial_results_names_the_limit() {
         world.barrier().unwrap();
         limit_growth(32 * MIB);
         fails(promptly(|| world.alltoall_in_place(&mut elements)), System, &["ulimit -v"]);
+    });
+}
+
+#[test]
+fn a_stream_with_no_room_names_the_limit() {
+    alone(|| {
+        let world = accl_peer::join(&cluster(1, Shm, Family::Tuned), 0).unwrap();
+        let elements = vec![0u8; 256 * MIB];
+        limit_growth(32 * MIB);
+        fails(world.stream(0).write(&elements), System, &["ulimit -v"]);
+        fails(world.copy(&elements, Streamed::<u8>::new(0, elements.len())), System, &["ulimit -v"]);
     });
 }
 

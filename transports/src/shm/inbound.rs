@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 use super::file::File;
 use super::limits;
 use super::memory::{Atomics, Window};
-use super::segment::Ring;
+use super::segment::{Ring, SLOTS};
 use super::slot::{self, INLINE, Run};
 
 /// A window starts and ends at a multiple of this, or at the end of the file.
@@ -111,7 +111,7 @@ impl Inbound {
     /// Tells the sender which slots came while this rank could have read them.
     pub fn close(&self) {
         let mut arrived = self.finished;
-        while arrived < self.finished + super::segment::SLOTS as u64 && self.ring.peek(arrived).is_some() {
+        while arrived < self.finished + SLOTS as u64 && self.ring.peek(arrived).is_some() {
             arrived += 1;
         }
         self.ring.close(arrived);

@@ -44,6 +44,7 @@ unsafe impl Atomic for Alarm<AtomicU64> {}
 /// Values in a file that several ranks change. It gives the first, or by [`all`](Self::all) each.
 pub struct Atomics<T> {
     bytes: Mapping,
+    count: usize,
     values: PhantomData<T>,
 }
 
@@ -56,15 +57,13 @@ impl<T: Atomic> Atomics<T> {
     pub unsafe fn map(file: &File, offset: usize, count: usize) -> io::Result<Self> {
         assert!(count > 0 && offset.is_multiple_of(align_of::<T>()));
         let bytes = Mapping::shared(file, offset..offset + count * size_of::<T>(), READ_WRITE)?;
-        Ok(Self { bytes: bytes.hide_from_children()?, values: PhantomData })
+        Ok(Self { bytes: bytes.hide_from_children()?, count, values: PhantomData })
     }
 
     #[inline]
     pub fn all(&self) -> &[T] {
         // SAFETY: `map` has checked the alignment, and `T` allows any bits and shared writes.
-        unsafe {
-            std::slice::from_raw_parts(self.bytes.start.cast().as_ptr(), self.bytes.len / size_of::<T>())
-        }
+        unsafe { std::slice::from_raw_parts(self.bytes.start.cast().as_ptr(), self.count) }
     }
 }
 
