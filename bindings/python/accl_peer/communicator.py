@@ -96,6 +96,7 @@ class Communicator(Calls[None, Status]):
     ) -> "Communicator":
         """The communicator of `ranks`, numbered in that order. Only they call this, and it sends nothing.
 
+        Subsets and duplicates of one parent with the same `ranks` must be made in the same order on every rank.
         `kept_apart` states that its calls never overlap in time with others that share an FPGA with it.
         """
         return _derived(self._handle.subset(ranks, kept_apart, schedule))

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use accl_protocol::Node;
 
 use super::requests::Lane;
-use super::timer::{PAUSE_PER_REQUEST, Queue};
+use super::timer::Queue;
 use super::{Core, Run, comm};
 
 /// How many lanes are tried for each direction of a link.
@@ -17,6 +17,9 @@ const QUOTA: usize = 16;
 
 /// The shortest time between the reviews at which every lane is tried, and checked for a stall.
 const REVIEW: Duration = Duration::from_millis(250);
+
+/// That time for each parked lane. A review must stay a small part of it, even on a busy host.
+const REVIEW_PER_LANE: Duration = Duration::from_micros(200);
 
 /// A node, and whether it is sent to.
 type Link = (Node, bool);
@@ -27,7 +30,8 @@ pub(super) struct Parking {
     by_context: BTreeSet<(u64, Queue)>,
     /// For each link, the lanes that wait on it, by the number of their head.
     by_link: BTreeMap<Link, BTreeMap<usize, Queue>>,
-    next_review: Option<Instant>,
+    /// The first look after the last review.
+    parked_since: Option<Instant>,
 }
 
 struct Parked {
@@ -83,17 +87,16 @@ impl Parking {
     /// Makes every lane active if a review is due, and returns when the next one is.
     pub fn review(&mut self, active: &mut Vec<Lane>, now: Instant) -> Duration {
         if self.is_empty() {
-            self.next_review = None;
+            self.parked_since = None;
             return Duration::MAX;
         }
-        let period = REVIEW.max(PAUSE_PER_REQUEST * self.lanes.len() as u32);
-        let due = self.next_review.get_or_insert(now + period);
-        if now < *due {
-            return *due - now;
+        let period = REVIEW.max(REVIEW_PER_LANE * self.lanes.len() as u32);
+        let left =
+            period.saturating_sub(now.saturating_duration_since(*self.parked_since.get_or_insert(now)));
+        if left.is_zero() {
+            self.take_all(active);
         }
-        *due = now + period;
-        self.take_all(active);
-        period
+        left
     }
 
     pub fn take(&mut self, queue: &Queue) -> Option<Lane> {
@@ -109,6 +112,7 @@ impl Parking {
         active.extend(std::mem::take(&mut self.lanes).into_values().map(|parked| parked.lane));
         self.by_context.clear();
         self.by_link.clear();
+        self.parked_since = None;
     }
 
     #[inline(never)]

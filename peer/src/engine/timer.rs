@@ -21,7 +21,7 @@ use crate::Error;
 const AFTER_LOSS: Duration = Duration::from_millis(500);
 
 /// The pause between reviews, for each request in them, which keeps their cost a small part of a wait.
-pub(super) const PAUSE_PER_REQUEST: Duration = Duration::from_micros(10);
+const PAUSE_PER_REQUEST: Duration = Duration::from_micros(10);
 
 /// How often within one deadline a task is woken, to learn whether it still awaits its request.
 const ROLL_CALLS: u32 = 8;
@@ -105,9 +105,12 @@ impl Engine {
             return timer.next_review - now;
         }
         let Awaited { open, lost } = waiter.requests(self);
-        timer.next_review = now + PAUSE_PER_REQUEST * open.len() as u32;
         let Self { core, requests, sleepers, .. } = self;
         let blockers = Blockers::of(waiter.runs(), &open, requests, core);
+        // From the end of the search, which on a busy host may itself take longer than the pause.
+        if !open.is_empty() {
+            timer.next_review = Instant::now() + PAUSE_PER_REQUEST * open.len() as u32;
+        }
         // Any call ahead of these is a blocking one, whose thread has a deadline.
         let Some(first) = blockers.all().next() else {
             *timer = Timer::new(now);
