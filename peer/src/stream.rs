@@ -8,6 +8,7 @@ use accl_protocol::Node;
 use accl_protocol::element::Element;
 use accl_protocol::endpoint::{MAX_HELD_BYTES, StreamChunk, Streams};
 use accl_protocol::machine::Progress;
+use accl_transports::Deadline;
 
 use crate::communicator::Session;
 use crate::engine::{Core, Engine, Patience, Shared, Waiter};
@@ -78,8 +79,8 @@ impl Stream {
 
     /// Fills `elements` from the sink, and returns the world rank that sent them.
     ///
-    /// It blocks until one sender has sent enough; data of different senders is never mixed. After a
-    /// timeout, which poisons nothing, what has arrived is still there.
+    /// It blocks until one sender has sent enough; data of different senders is never mixed. It times out
+    /// once none has got closer to that for the timeout. That poisons nothing, and what has arrived is still there.
     pub fn read<T: Element>(&self, elements: &mut [T]) -> Result<Node> {
         self.read_bytes(bytemuck::cast_slice_mut(elements))
     }
@@ -90,8 +91,14 @@ impl Stream {
         if bytes.is_empty() {
             return Ok(self.session.0.local);
         }
-        let limit = self.session.0.engine.lock().core.timeout;
-        self.take(limit, |streams| streams.read(self.id, bytes))?.ok_or_else(|| {
+        let shared = &self.session.0;
+        let mut engine = shared.engine.lock();
+        let limit = engine.core.timeout;
+        let take = |streams: &mut Streams| streams.read(self.id, bytes);
+        let filling = Filling { id: self.id, len: 0, deadline: None };
+        let mut reader = Reader { take, outcome: Ok(None), filling: Some(filling), timed_out: false };
+        shared.wait(&mut engine, Patience::Unlimited, &mut reader);
+        reader.outcome.map_err(|error| self.context(error))?.ok_or_else(|| {
             let message = format!("timed out after {limit:?} awaiting {} bytes from one sender", bytes.len());
             self.context(Error::new(ErrorKind::TimedOut, message))
         })
@@ -99,15 +106,12 @@ impl Stream {
 
     /// Takes the sink's next message, of whatever length, waiting at most `limit` for one.
     pub fn next_chunk(&self, limit: Duration) -> Result<Option<StreamChunk>> {
-        self.take(limit, |streams| streams.pop(self.id))
+        await_sinks(&self.session.0, limit, |streams| streams.pop(self.id))
+            .map_err(|error| self.context(error))
     }
 
     pub(crate) fn new(session: Arc<Session>, id: u8) -> Self {
         Self { session, id }
-    }
-
-    fn take<T>(&self, limit: Duration, take: impl FnMut(&mut Streams) -> Option<T>) -> Result<Option<T>> {
-        await_sinks(&self.session.0, limit, take).map_err(|error| self.context(error))
     }
 
     fn context(&self, error: Error) -> Error {
@@ -122,7 +126,7 @@ fn await_sinks<T>(
     take: impl FnMut(&mut Streams) -> Option<T>,
 ) -> Result<Option<T>> {
     shared.check_process()?;
-    let mut reader = Reader { take, outcome: Ok(None) };
+    let mut reader = Reader { take, outcome: Ok(None), filling: None, timed_out: false };
     shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
     reader.outcome
 }
@@ -130,6 +134,25 @@ fn await_sinks<T>(
 struct Reader<F, T> {
     take: F,
     outcome: Result<Option<T>>,
+    filling: Option<Filling>,
+    timed_out: bool,
+}
+
+/// The deadline of a read, which starts again whenever the read comes closer to being filled.
+struct Filling {
+    id: u8,
+    len: usize,
+    deadline: Option<Deadline>,
+}
+
+impl Filling {
+    fn nap(&mut self, core: &mut Core, now: Instant) -> Option<Duration> {
+        let len = core.endpoint.streams().longest(self.id);
+        if std::mem::replace(&mut self.len, len) != len {
+            self.deadline = None;
+        }
+        self.deadline.get_or_insert(Deadline::starting(now, core.timeout)).nap_at(now)
+    }
 }
 
 impl<T, F: FnMut(&mut Streams) -> Option<T>> Waiter for Reader<F, T> {
@@ -142,6 +165,7 @@ impl<T, F: FnMut(&mut Streams) -> Option<T>> Waiter for Reader<F, T> {
             self.outcome = core.check_open().map(|()| None);
         }
         match self.outcome {
+            _ if self.timed_out => Progress::Done,
             // Any rank may send, and earlier messages of its own must not stand in the way.
             Ok(None) if core.endpoint.sweep(&mut *core.transport, true) => Progress::Moved,
             Ok(None) => Progress::Stuck,
@@ -154,9 +178,11 @@ impl<T, F: FnMut(&mut Streams) -> Option<T>> Waiter for Reader<F, T> {
     }
 
     /// A link that lost or garbled data may have held this stream, so that is an error at once.
-    fn check_deadline(&mut self, core: &mut Core, _: Instant) -> Duration {
+    fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Duration {
         let (Ok(None), Some((node, cause))) = (&self.outcome, core.endpoint.stream_failure()) else {
-            return Duration::MAX;
+            let nap = self.filling.as_mut().map_or(Some(Duration::MAX), |filling| filling.nap(core, now));
+            self.timed_out = nap.is_none();
+            return nap.unwrap_or_default();
         };
         let error = Error::new(ErrorKind::PeerLost, format_args!("while awaiting rank {node}: {cause}"));
         self.outcome = (self.take)(core.endpoint.streams()).map(Some).ok_or(error);

@@ -24,7 +24,7 @@ pub fn drop_detached(value: impl Send + 'static) {
     if REDUCING.get() {
         // The garbage collector may run inside any Python code. Without a thread the value is leaked.
         let value = ManuallyDrop::new(value);
-        let _ = std::thread::Builder::new().spawn(move || drop(ManuallyDrop::into_inner(value)));
+        let _ = accl_transports::process::spawn("accl-drop", move || drop(ManuallyDrop::into_inner(value)));
         return;
     }
     Python::attach(|py| py.detach(move || drop(value)));

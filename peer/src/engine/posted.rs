@@ -54,7 +54,7 @@ impl Core {
         if self.usage.several_threads { self.timeout } else { DESERTED.min(self.timeout) }
     }
 
-    /// Lets posted receives read further on the links from `nodes`, and from the ranks that those have
+    /// Lets requests and probes read further on the links from `nodes`, and from the ranks that those have
     /// said they wait for. Says whether any link was held back.
     pub fn make_way(&mut self, mut nodes: BTreeSet<Node>) -> bool {
         let mut unvisited = Vec::from_iter(nodes.iter().copied());
@@ -63,7 +63,9 @@ impl Core {
             widened |= self.endpoint.widen(node);
             for (wait, _, heard) in self.notices.waits(node) {
                 if heard.elapsed() < 2 * self.notice_period() {
-                    let awaited = if wait.ranks.is_empty() { &[ANY_NODE] } else { &wait.ranks[..] };
+                    // One that waits for this rank may be waiting for any of its requests.
+                    let is_open = wait.ranks.is_empty() || wait.ranks.contains(&self.local);
+                    let awaited = if is_open { &[ANY_NODE] } else { &wait.ranks[..] };
                     unvisited.extend(awaited.iter().filter(|&&other| nodes.insert(other)));
                 }
             }
@@ -103,9 +105,17 @@ impl Run {
     }
 
     /// The node that an unmatched receive awaits, which may be any.
-    pub(super) fn sender(&self, core: &Core) -> Option<Node> {
+    fn sender(&self, core: &Core) -> Option<Node> {
         let call = &self.plan.call;
         self.is_unmatched(core).then(|| core.group_of(self.comm).pattern(call.peer, call.tag).from)
+    }
+
+    /// The nodes that it cannot go on without, which may be any.
+    pub(super) fn needs(&self, core: &mut Core) -> Vec<Node> {
+        match self.sender(core) {
+            Some(sender) => vec![sender],
+            None => self.stuck_on(core),
+        }
     }
 
     /// Whether it is a receive from any source that only this rank could still send to.

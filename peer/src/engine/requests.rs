@@ -275,9 +275,12 @@ fn note(unseen: &mut Option<Error>, error: Error) {
 
 fn advance(run: &mut Run, work: &dyn Work, core: &mut Core) -> Result<Progress> {
     let mut progress = Ok(Progress::Stuck);
+    core.endpoint.bound_steps(true);
     let attempt = || work.with_buffers(&mut |mut buffers| progress = run.advance(core, &mut buffers));
     // The program's own buffer types run its code, on whichever thread waits.
-    match catch_unwind(AssertUnwindSafe(attempt)) {
+    let outcome = catch_unwind(AssertUnwindSafe(attempt));
+    core.endpoint.bound_steps(false);
+    match outcome {
         Ok(()) => progress,
         Err(_) => Err(run.fail(core, Error::new(ErrorKind::System, "it panicked"))),
     }

@@ -62,11 +62,7 @@ impl Run {
             stall.told = Some(waited);
             self.tell_waiting(core, now);
         }
-        let mut next = if compares { due(stall.told, core) } else { due(stall.told, core).min(COMPARE) };
-        if compares && !self.is_unmatched(core) && core.endpoint.holds_back() {
-            let awaited = self.stuck_on(core).into_iter().collect();
-            next = if core.make_way(awaited) { Duration::ZERO } else { next };
-        }
+        let next = if compares { due(stall.told, core) } else { due(stall.told, core).min(COMPARE) };
         Ok(if self.stall.insert(stall).doomed { Duration::ZERO } else { next.saturating_sub(waited) })
     }
 

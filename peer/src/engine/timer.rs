@@ -145,7 +145,7 @@ impl Engine {
         }
         let mut next = nap;
         if core.endpoint.holds_back() {
-            let mut senders: BTreeSet<_> = blockers.all().filter_map(|run| run.sender(core)).collect();
+            let mut senders: BTreeSet<_> = blockers.all().flat_map(|run| run.needs(core)).collect();
             // As a last resort: any receive that is posted here may be what the others wait for.
             senders.extend((waited >= core.timeout / 2).then_some(ANY_NODE));
             if core.make_way(senders) {
@@ -204,13 +204,13 @@ impl Engine {
         next
     }
 
-    /// Lets the receives that a poll is for read further ahead, and returns when to do so again.
+    /// Lets the requests that a poll is for read further ahead, and returns when to do so again.
     pub(super) fn serve_poll(&mut self, waiter: &dyn Waiter, now: Instant) -> Duration {
         if !self.core.endpoint.holds_back() {
             return Duration::MAX;
         }
         let runs = self.requests.blockers(&self.core, waiter.requests(self).open.into_iter());
-        let senders = runs.iter().filter_map(|run| run.sender(&self.core)).collect();
+        let senders = runs.iter().flat_map(|run| run.needs(&mut self.core)).collect();
         self.core.make_way_slowly(senders, now)
     }
 }

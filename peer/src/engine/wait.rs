@@ -319,17 +319,15 @@ fn sleep(engine: &mut MutexGuard<'_, Engine>, waiter: &mut dyn Waiter, relieve: 
     let Some((bell, mut nodes, mut watch)) = sleepers.spare.pop().or_else(|| Sleepers::equip(0).ok()) else {
         return;
     };
-    waiter
-        .runs()
-        .into_iter()
-        .flatten()
-        .chain(requests.heads())
-        .for_each(|run| run.awaits(core, |node| nodes.push(node)));
+    // A link that a call may not read further would end the sleep at once.
+    requests.heads().for_each(|run| run.awaits(core, |node| nodes.push(node)));
+    nodes.retain(|&node| !core.endpoint.is_clogged(node, true));
+    waiter.runs().into_iter().flatten().for_each(|run| run.awaits(core, |node| nodes.push(node)));
+    nodes.retain(|&node| !core.endpoint.is_clogged(node, false));
     nodes.iter().for_each(|&node| sleepers.awaited[node] += 1);
     watch.renew(limit);
     let Core { transport, endpoint, local, .. } = core;
-    let awaited = |node| sleepers.awaited[node] > 0 && !endpoint.is_clogged(node);
-    let reading = |node| node != *local && (awaited(node) || endpoint.sweeps(node, relieve));
+    let reading = |node| node != *local && (sleepers.awaited[node] > 0 || endpoint.sweeps(node, relieve));
     transport.watch(&reading, &mut watch);
     watch.readable(&bell);
     sleepers.asleep.push(bell.clone());

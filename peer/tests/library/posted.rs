@@ -145,10 +145,11 @@ fn a_wait_for_all_ends_once_one_of_its_senders_has_gone() {
 
 /// X5.
 #[test]
-fn a_posted_receive_holds_its_sender_back_even_while_it_is_polled_between_receives() {
+fn posted_requests_hold_a_sender_back_even_while_they_are_polled_between_receives() {
     const MESSAGES: usize = 96;
     for [producer, consumer] in each_transport(2).map(|cluster| pair(&cluster)) {
         let stop = consumer.start(op::recv([0], 0, 99));
+        let barrier = consumer.start(op::barrier());
         let message = std::sync::Arc::new(vec![7u8; 1 << 20]);
         let sends = Vec::from_iter((0..MESSAGES).map(|_| producer.start(op::send(message.clone(), 1, 1))));
         let last = producer.start(op::send([1], 1, 99));
@@ -157,10 +158,12 @@ fn a_posted_receive_holds_its_sender_back_even_while_it_is_polled_between_receiv
         for taken in 0..MESSAGES {
             let sent = sends.iter().filter(|send| send.duration().is_some()).count();
             assert!(sent < taken + 64, "{sent} MiB were sent before {taken} were received");
-            assert!(!stop.test() || taken > 0);
+            assert!((!stop.test() || taken > 0) && !barrier.test());
             consumer.recv(&mut received, 0, 1).unwrap();
         }
         assert_eq!(stop.wait().unwrap().output, last.wait().unwrap().input);
+        producer.barrier().unwrap();
+        barrier.wait().unwrap();
     }
 }
 
@@ -169,7 +172,7 @@ fn a_posted_receive_holds_its_sender_back_even_while_it_is_polled_between_receiv
 fn a_receive_that_is_waited_for_or_polled_reads_past_a_backlog() {
     type Find = fn(&Communicator);
     let ways: [Find; 5] = [
-        |world| drop(world.start(op::recv([0], 0, 99)).wait().unwrap()),
+        |world| _ = world.start(op::recv([0], 0, 99)).wait().unwrap(),
         |world| _ = world.recv(&mut [0], ANY_SOURCE, 99).unwrap(),
         |world| _ = world.probe(0, 99).unwrap(),
         |world| eventually(|| world.try_probe(0, 99).unwrap().is_some()),
@@ -187,6 +190,30 @@ fn a_receive_that_is_waited_for_or_polled_reads_past_a_backlog() {
             promptly(|| find(&world));
         });
     }
+}
+
+/// X5.
+#[test]
+fn a_collective_that_is_waited_for_reads_past_a_backlog() {
+    run(each_transport(2), |world| {
+        if world.rank() == 0 {
+            world.send(vec![0; BACKLOG], 1, 1).unwrap();
+        }
+        promptly(|| world.start(op::barrier()).wait()).unwrap();
+    });
+}
+
+#[test]
+fn a_read_goes_on_while_its_stream_fills() {
+    let [first, second] = pair(&cluster(2, Shm, Family::Tuned));
+    first.set_timeout(NAP * 30);
+    scope(|scope| {
+        scope.spawn(|| first.stream(0).read(&mut [0; 50]).unwrap());
+        for _ in 0..50 {
+            sleep(NAP);
+            second.stream_put([1], 0, 0).unwrap();
+        }
+    });
 }
 
 /// X5. MPI promises that a send ends once its receive is posted, wherever the receiver waits meanwhile.

@@ -56,6 +56,8 @@ pub struct Endpoint {
     last_unique: u64,
     /// See [`take_news`](Self::take_news).
     news: bool,
+    /// See [`bound_steps`](Self::bound_steps).
+    steps_are_bounded: bool,
     ended: usize,
     /// The communicators for which something has been held, while that is noted.
     arrivals: Vec<u64>,
@@ -106,6 +108,7 @@ impl Endpoint {
             next_address: ADDRESSES.start,
             last_unique: 0,
             news: false,
+            steps_are_bounded: false,
             ended: 0,
             arrivals: Vec::new(),
             notes_arrivals: false,

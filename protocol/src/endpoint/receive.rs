@@ -32,7 +32,7 @@ impl Endpoint {
                 return Ok(None);
             } else if self.peers[from].current.as_ref().is_some_and(|(header, _)| want.takes(header)) {
                 break;
-            } else if !self.hold_current(links, from)? {
+            } else if self.is_clogged(from, self.steps_are_bounded) || !self.hold_current(links, from)? {
                 return Ok(None);
             }
         }

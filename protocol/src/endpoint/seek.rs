@@ -106,7 +106,7 @@ impl Endpoint {
         moved
     }
 
-    /// Whether a posted receive or a probe has read as far ahead as it may on some link.
+    /// Whether a request or a probe has read as far ahead as it may on some link.
     pub fn holds_back(&self) -> bool {
         (0..self.peers.len()).any(|from| self.holds_back_from(from))
     }
@@ -130,16 +130,26 @@ impl Endpoint {
         self.held_bytes() >= MAX_SEARCHED_BYTES
     }
 
-    /// Whether the link from `from` stands at a send that no receive has got and that cannot be held.
-    pub fn is_clogged(&self, from: Node) -> bool {
-        let is_send = |(header, _): &(Header, usize)| Channel::Matched.carries(header);
-        self.is_full()
+    /// Has the steps that are tried from now on read past sends only as far as a posted receive would, or not.
+    /// That suits requests, which the program may not need for a long time.
+    #[inline]
+    pub fn bound_steps(&mut self, bounded: bool) {
+        self.steps_are_bounded = bounded;
+    }
+
+    /// Whether a step, which may be `bounded`, must leave the link from `from` at a send that no receive has got.
+    pub fn is_clogged(&self, from: Node, bounded: bool) -> bool {
+        let is_send =
+            |(header, _): &(Header, usize)| Channel::Matched.carries(header) && !self.is_orphan(header);
+        (self.is_full() || (bounded && !self.may_pass(from)))
             && self.mail.reading[from] == 0
             && self.peers[from].current.as_ref().is_some_and(is_send)
     }
 
     fn holds_back_from(&self, from: Node) -> bool {
-        self.mail.seeks(from) && self.peers[from].current.is_some() && !self.may_pass(from) && !self.is_full()
+        let stops_search =
+            self.mail.seeks(from) && self.peers[from].current.is_some() && !self.may_pass(from);
+        (stops_search || self.is_clogged(from, true)) && !self.is_full()
     }
 
     /// Whether a request or a probe may hold more from `from`.

@@ -109,6 +109,11 @@ impl Streams {
         fronts.min().map(|(_, id)| id)
     }
 
+    /// The most bytes that one sender has in stream `id`.
+    pub fn longest(&self, id: u8) -> usize {
+        self.queues.range((id, 0)..=(id, Node::MAX)).map(|(_, queue)| queue.len).max().unwrap_or(0)
+    }
+
     /// The bytes that wait in all streams, and some for each message.
     pub fn cost(&self) -> usize {
         self.cost
