@@ -10,7 +10,7 @@ use rustix::process::geteuid;
 /// Set in each such process, to what the one that started it has to tell it.
 const BRIEF: &str = "ACCL_TEST_BRIEF";
 
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 
 /// This binary, by a path that needs no access to its folder.
 const SELF: &str = "/proc/self/exe";
