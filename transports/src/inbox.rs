@@ -35,6 +35,11 @@ impl Inbox {
         }
     }
 
+    /// The same, but its memory is touched only as it is needed. Most links of a large job carry little.
+    pub fn lazy(capacity: usize) -> Self {
+        Self { bytes: Vec::with_capacity(capacity + WORD), ..Self::new(0) }
+    }
+
     /// An inbox for messages that are padded to whole words. Padding must come with its payload's last byte.
     pub fn padded(capacity: usize) -> Self {
         Self { padded: true, ..Self::new(capacity) }
@@ -190,7 +195,8 @@ impl Inbox {
         // Leaving as much free as was moved keeps the cost of moving in proportion to the traffic.
         let needed = WORD + more + if held < WORD { held } else { 2 * held };
         if needed > self.bytes.len() {
-            self.bytes.resize(needed.max(self.bytes.len() * 3 / 2), 0);
+            let limit = if needed <= self.bytes.capacity() { self.bytes.capacity() } else { usize::MAX };
+            self.bytes.resize(needed.max(self.bytes.len() * 3 / 2).min(limit), 0);
         }
         let origin = self.bytes.as_ptr().addr().wrapping_neg() % WORD;
         if held > 0 {

@@ -19,15 +19,13 @@ pub struct Handle {
     /// It is taken only by `drop`.
     communicator: Option<Communicator>,
     starts: bool,
-    /// The process that is the rank. A forked child must leave the links alone.
-    process: u32,
 }
 
 #[pymethods]
 impl Handle {
     /// The same communicator, whose `call` returns requests.
     fn starter(&self) -> Self {
-        Self { communicator: self.communicator.clone(), starts: true, process: self.process }
+        Self { communicator: self.communicator.clone(), starts: true }
     }
 
     /// Makes any call. `rank` is its root or peer, and `tag` is also the stream of a stream_put.
@@ -220,16 +218,13 @@ impl Handle {
 
 impl From<Communicator> for Handle {
     fn from(communicator: Communicator) -> Self {
-        Self { communicator: Some(communicator), starts: false, process: std::process::id() }
+        Self { communicator: Some(communicator), starts: false }
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        match self.communicator.take() {
-            communicator if self.process == std::process::id() => drop_detached(communicator),
-            inherited => std::mem::forget(inherited),
-        }
+        drop_detached(self.communicator.take());
     }
 }
 

@@ -4,12 +4,13 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use accl_peer::ErrorKind;
+use accl_transports::process::Origin;
 use parking_lot::RwLock;
 use pyo3::prelude::*;
 
 use crate::buffer::Operand;
 use crate::call::Inputs;
-use crate::error::{raise, seconds};
+use crate::error::{ClosedError, raise, seconds};
 use crate::wait::{drop_detached, waiting};
 
 type Running = accl_peer::Request<Inputs, Operand>;
@@ -18,6 +19,7 @@ type Running = accl_peer::Request<Inputs, Operand>;
 #[pyclass(frozen, module = "accl_peer")]
 pub struct Request {
     running: RwLock<Option<Running>>,
+    origin: Origin,
     outcome: OnceLock<accl_peer::Result<(Duration, Option<accl_peer::Status>)>>,
 }
 
@@ -40,6 +42,7 @@ impl Request {
     ///
     /// If so, its buffer is untouched and `wait` raises `CancelledError`. Otherwise the call goes on.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        self.check_process()?;
         let cancelled = waiting(py, || self.running.read_recursive().as_ref().map(Running::cancel))?;
         Ok(cancelled.unwrap_or_else(|| self.is_cancelled()))
     }
@@ -52,12 +55,23 @@ impl Request {
 }
 
 impl Request {
+    /// In a forked child, a thread that is gone may hold the lock.
+    fn check_process(&self) -> PyResult<()> {
+        if self.origin.is_inherited() {
+            return Err(ClosedError::new_err(
+                "this request belongs to the process that this one was forked from",
+            ));
+        }
+        Ok(())
+    }
+
     fn is_cancelled(&self) -> bool {
         matches!(self.outcome.get(), Some(Err(error)) if error.kind() == ErrorKind::Cancelled)
     }
 
     /// Waits at most `limit`. If the call is then over, keeps its outcome and lets go of its buffers.
     fn settle(&self, py: Python<'_>, limit: Duration) -> PyResult<bool> {
+        self.check_process()?;
         let (over, _buffers) = waiting(py, || {
             let over = self.running.read_recursive().as_ref().is_none_or(|request| request.wait_for(limit));
             let finished = over.then(|| self.running.write()).and_then(|mut running| {
@@ -74,7 +88,7 @@ impl Request {
 
 impl From<Running> for Request {
     fn from(request: Running) -> Self {
-        Self { running: RwLock::new(Some(request)), outcome: OnceLock::new() }
+        Self { running: RwLock::new(Some(request)), origin: Origin::here(), outcome: OnceLock::new() }
     }
 }
 
@@ -121,6 +135,7 @@ fn among<T: Send>(
     requests: &[Py<Request>],
     wait: fn(&[Option<&Running>]) -> T,
 ) -> PyResult<T> {
+    requests.iter().try_for_each(|request| request.get().check_process())?;
     waiting(py, || {
         let guards = Vec::from_iter(requests.iter().map(|request| request.get().running.read_recursive()));
         wait(&Vec::from_iter(guards.iter().map(|guard| guard.as_ref())))

@@ -19,6 +19,8 @@ use crate::packets::Sender;
 
 /// The most bytes that move from the stream to the inbox at once.
 const RUN: usize = 64 << 10;
+/// The same until a run has filled it, so that an idle link touches little memory.
+const FIRST_RUN: usize = 2 << 10;
 
 /// The most reads in one call.
 const READS: usize = 256;
@@ -56,6 +58,8 @@ pub(super) struct Link {
     lost: Option<LinkError>,
     /// Whether the stream may have something that was not read.
     unread: bool,
+    /// The most bytes to move to the inbox at once.
+    most: usize,
     /// Bytes that have come since this rank last spoke, and flushes since it last listened.
     unanswered: usize,
     flushes: u32,
@@ -75,7 +79,7 @@ impl Link {
         let datagram = usize::from(session.connection.current_mtu());
         let one_send = datagrams_per_send(&session.connection) * (datagram - OVERHEAD) - ACK_ROOM;
         let mut link = Self {
-            inbox: Inbox::new(RUN + 2 * WORD),
+            inbox: Inbox::lazy(RUN + 2 * WORD),
             outbox: Outbox::new(one_send, greeting),
             wire,
             session,
@@ -83,6 +87,7 @@ impl Link {
             incoming: None,
             lost: None,
             unread: true,
+            most: FIRST_RUN,
             unanswered: 0,
             flushes: 0,
             held: None,
@@ -236,6 +241,7 @@ impl Link {
         if !self.unread {
             return 0;
         }
+        let limit = if into.is_some() { limit } else { limit.min(self.most) };
         let connection = &mut self.session.connection;
         self.incoming = self.incoming.or_else(|| connection.streams().accept(Dir::Uni));
         let (mut len, mut more_room, mut broken) = (0, false, false);
@@ -265,6 +271,9 @@ impl Link {
             self.speak(Instant::now());
         }
         self.unread = len == limit;
+        if len == self.most {
+            self.most = RUN;
+        }
         if let Some(cause) = self.lost.as_ref().filter(|_| !self.unread) {
             self.inbox.end(cause.clone());
         }

@@ -16,7 +16,7 @@ use super::Credentials;
 use super::blocks::Blocks;
 use super::tls::Tls;
 use super::window::{Advisory, MAX_WINDOW};
-use crate::udp::port::{Port, READ, SEND_BYTES, SEND_DATAGRAMS};
+use crate::udp::port::{Port, READ, SEND_BYTES, SEND_DATAGRAMS, with_scratch};
 use crate::{Watch, sys};
 
 /// The datagram that every route must carry (RFC 9000, section 14).
@@ -53,7 +53,6 @@ pub(super) struct Wire {
     port: Port,
     endpoint: Endpoint,
     client: ClientConfig,
-    scratch: Vec<u8>,
     arrivals: Blocks,
     /// Datagrams of `segment` bytes, of which the socket has taken `sent` bytes.
     outgoing: Vec<u8>,
@@ -85,7 +84,6 @@ impl Wire {
             port,
             endpoint: Endpoint::new(Arc::new(endpoint), Some(Arc::new(server)), true, None),
             client,
-            scratch: vec![0; READ],
             arrivals: Blocks::new(READ),
             outgoing: Vec::new(),
             segment: 0,
@@ -137,8 +135,12 @@ impl Wire {
     /// Reads once, and gives `take` each datagram. Returns their size, or `None` if the socket is empty.
     #[inline]
     pub fn receive(&mut self, now: Instant, mut take: impl FnMut(&mut Self, Arrival)) -> Option<usize> {
-        let read = match sys::receive_datagrams(&*self.port.socket, &mut self.scratch) {
-            Ok(read) if read.source == Some(self.peer) => read,
+        let received: io::Result<_> = with_scratch(|scratch| {
+            let read = sys::receive_datagrams(&*self.port.socket, scratch)?;
+            Ok((read, self.arrivals.copy(&scratch[..read.len])))
+        });
+        let (read, mut datagrams) = match received {
+            Ok((read, datagrams)) if read.source == Some(self.peer) => (read, datagrams),
             // Between its bind and its connect, the socket took anybody's datagrams.
             Ok(_) => return Some(0),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
@@ -147,7 +149,6 @@ impl Wire {
                 return Some(0);
             }
         };
-        let mut datagrams = self.arrivals.copy(&self.scratch[..read.len]);
         while !datagrams.is_empty() {
             let (datagram, mut answer) = (datagrams.split_to(read.segment.min(datagrams.len())), Vec::new());
             match self.endpoint.handle(now, self.peer, None, None, datagram, &mut answer) {

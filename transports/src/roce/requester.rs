@@ -64,7 +64,7 @@ impl Requester {
         Self {
             path,
             // Besides a window it holds the next send, and loses up to another at its end.
-            ring: vec![0; limit * (path.mtu + OVERHEAD) + 2 * SEND_BYTES],
+            ring: Vec::with_capacity(limit * (path.mtu + OVERHEAD) + 2 * SEND_BYTES),
             packets: VecDeque::with_capacity(limit + SEND_DATAGRAMS),
             psn,
             other_start,
@@ -215,7 +215,10 @@ impl Requester {
         // The packets of one send stay together. The ring's size keeps them from reaching the oldest.
         let end = self.packets.back().map_or(0, |packet| packet.end);
         let start =
-            if end + (if unsent == 0 { SEND_BYTES } else { len }) <= self.ring.len() { end } else { 0 };
+            if end + (if unsent == 0 { SEND_BYTES } else { len }) <= self.ring.capacity() { end } else { 0 };
+        if self.ring.len() < start + len {
+            self.ring.resize(start + len, 0);
+        }
         self.unsent_bytes += len;
         self.packets.push_back(start..start + len);
         Some(start..start + len)

@@ -48,7 +48,7 @@ struct Current {
 impl Responder {
     pub fn new(path: Path, rkey: u32, expected: Psn, other_start: Option<Psn>) -> Self {
         Self {
-            inbox: Inbox::new(2 * READ),
+            inbox: Inbox::lazy(2 * READ),
             path,
             rkey,
             expected,

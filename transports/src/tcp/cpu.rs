@@ -42,7 +42,7 @@ impl CpuLink {
             let _ = net::sockopt::set_tcp_congestion(&*socket, "reno");
         }
         Self {
-            reader: Reader::new(socket),
+            reader: Reader::lazy(socket),
             batch: Vec::with_capacity(BATCH),
             batch_sent: 0,
             large_sent: 0,

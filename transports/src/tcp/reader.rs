@@ -21,6 +21,9 @@ const RUN: usize = 256 << 10;
 /// How far to read into a message that may be large. Up to here, a copy costs less than a second system call.
 const GLANCE: usize = WORD + (64 << 10);
 
+/// What a [lazy](Reader::lazy) reader asks for at first.
+const FIRST_READ: usize = 2 << 10;
+
 /// The receiving side of a connection.
 pub(super) struct Reader {
     pub socket: Arc<Descriptor<TcpStream>>,
@@ -29,11 +32,18 @@ pub(super) struct Reader {
     small: bool,
     /// Whether the last read got all that it asked for, so that more is likely to wait.
     backlog: bool,
+    /// The most bytes to read at once.
+    most: usize,
 }
 
 impl Reader {
     pub fn new(socket: Arc<Descriptor<TcpStream>>) -> Self {
-        Self { socket, inbox: Inbox::new(RUN + WORD), small: true, backlog: false }
+        Self { socket, inbox: Inbox::new(RUN + WORD), small: true, backlog: false, most: RUN }
+    }
+
+    /// A reader that touches little memory until a read fills what it has.
+    pub fn lazy(socket: Arc<Descriptor<TcpStream>>) -> Self {
+        Self { socket, inbox: Inbox::lazy(RUN + WORD), small: true, backlog: false, most: FIRST_READ }
     }
 
     #[inline]
@@ -112,9 +122,12 @@ impl Reader {
 
     #[inline]
     fn receive(&mut self, wanted: usize) -> usize {
-        let result = net::recv(&*self.socket, self.inbox.spare(wanted), RecvFlags::empty());
+        let result = net::recv(&*self.socket, self.inbox.spare(wanted.min(self.most)), RecvFlags::empty());
         let len = self.received(result.map(|(len, _)| len));
         self.inbox.filled(len);
+        if len == self.most {
+            self.most = RUN;
+        }
         len
     }
 

@@ -11,7 +11,7 @@ use accl_protocol::links::{LinkError, Taken};
 use zerocopy::{IntoBytes, TryFromBytes};
 
 use super::datagram::{Batch, PREFIX, Prefix, Purpose, cost};
-use super::port::{Port, READ};
+use super::port::{Port, READ, with_scratch};
 use crate::delivery::{cut_short, holds_data};
 use crate::greeting::Greeting;
 use crate::inbox::Inbox;
@@ -50,7 +50,6 @@ pub(super) struct CpuLink {
     own_greeting: [u8; WORD],
     port: Port,
     peer: Option<SocketAddr>,
-    scratch: Vec<u8>,
     batch: Batch,
     outgoing: Flow,
     incoming: Flow,
@@ -121,13 +120,12 @@ impl CpuLink {
             )));
         }
         Ok(Self {
-            inbox: Inbox::new(2 * READ),
+            inbox: Inbox::lazy(2 * READ),
             greeting: None,
             heard: false,
             own_greeting,
             peer: port.socket.peer_addr()?.as_socket(),
             port,
-            scratch: vec![0; READ],
             batch: Batch::new(room.clamp(PREFIX + WORD, MAX_PACKET)),
             outgoing: Flow::default(),
             incoming: Flow::default(),
@@ -284,19 +282,18 @@ impl CpuLink {
 
     /// Reads once. False if nothing more can be read now.
     fn receive(&mut self) -> bool {
-        if self.inbox.ending().is_some() {
-            return false;
-        }
-        match sys::receive_datagrams(&*self.port.socket, &mut self.scratch) {
+        self.inbox.ending().is_none() && with_scratch(|scratch| self.receive_into(scratch))
+    }
+
+    fn receive_into(&mut self, scratch: &mut [u8]) -> bool {
+        match sys::receive_datagrams(&*self.port.socket, scratch) {
             // Between its bind and its connect, the socket took anybody's datagrams (D1).
             Ok(arrival) if arrival.source != self.peer => return true,
             Ok(arrival) => {
-                let scratch = std::mem::take(&mut self.scratch);
                 let mut datagrams = scratch[..arrival.len].chunks(arrival.segment);
                 if let Err(cause) = datagrams.try_for_each(|datagram| self.admit(datagram)) {
                     self.inbox.end(cause);
                 }
-                self.scratch = scratch;
                 return true;
             }
             // The kernel reports this ahead of datagrams that came before it.

@@ -1,5 +1,6 @@
 //! The rank's UDP address, and sending through it with segmentation offload (D1, D7).
 
+use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -23,6 +24,18 @@ const FPGA_BUFFER: i32 = 32 << 20;
 
 /// The receive buffer that is asked for one CPU rank's datagrams.
 const CPU_BUFFER: i32 = 2 << 20;
+
+/// Lends `read` room for one read. It is the thread's, since a buffer for each link adds up in a large job.
+#[inline]
+pub(crate) fn with_scratch<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
+    thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    // A thread that is ending has none.
+    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+    scratch.resize(READ, 0);
+    let result = read(&mut scratch);
+    let _ = SCRATCH.try_with(|slot| slot.set(scratch));
+    result
+}
 
 /// A socket at the rank's exact address and port.
 #[derive(Clone)]
