@@ -63,7 +63,7 @@ fn udp_keeps_to_the_lower_mtu() {
 
 /// T1. There are 66 links and 40 ephemeral ports, and the ranks listen at twelve of those.
 fn dials_share_ports_and_avoid_those_of_ranks() {
-    let [host, _] = Host::pair(1500);
+    let [host, _other] = Host::pair(1500);
     host.set("ipv4/ip_local_port_range", "5000 5039");
     run_on(&[&host; 12], ClusterBuilder::new().transport(TransportKind::Tcp), 5000, |world| {
         world.barrier().unwrap()

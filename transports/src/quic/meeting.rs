@@ -35,6 +35,8 @@ pub(super) struct Meeting {
     /// Why there is no link so far.
     pub outcome: String,
     dials: bool,
+    /// How many times longer than in a small job a handshake may take, since each rank makes them all at once.
+    spacing: u32,
     /// When to dial next.
     dial_at: Instant,
     attempts: Vec<Session>,
@@ -44,10 +46,10 @@ pub(super) struct Meeting {
 
 impl Meeting {
     /// A meeting in which this rank `dials`, or else waits for the peer to.
-    pub fn new(wire: Wire, dials: bool) -> Self {
+    pub fn new(wire: Wire, dials: bool, spacing: u32) -> Self {
         let silence = if dials { "it did not answer" } else { "it did not dial this rank" };
         let outcome = format!("{silence}; is it running, with transport quic?");
-        Self { wire, outcome, dials, dial_at: Instant::now(), attempts: Vec::new(), denials: None }
+        Self { wire, outcome, dials, spacing, dial_at: Instant::now(), attempts: Vec::new(), denials: None }
     }
 
     /// Does what can be done after `waited`, and returns the connection once the peer has proved itself.
@@ -93,7 +95,7 @@ impl Meeting {
             let mut attempt = self.wire.dial(now).map_err(|error| error.to_string())?;
             self.wire.transmit(now, &mut attempt.connection);
             self.attempts.push(attempt);
-            self.dial_at = now + waited.clamp(ATTEMPT[0], ATTEMPT[1]);
+            self.dial_at = now + waited.clamp(ATTEMPT[0], ATTEMPT[1]).max(ATTEMPT[0] * self.spacing);
         }
         if let Some(error) = self.wire.trouble.take() {
             self.dial_at = self.dial_at.min(now + 4 * patience(waited));

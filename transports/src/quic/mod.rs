@@ -62,7 +62,7 @@ pub fn listen(network: &Network, credentials: &Credentials) -> Result<Box<dyn Li
     let tls = Tls::new(credentials).map_err(io::Error::other)?;
     let meetings = network.others(RankKind::Cpu).zip(ports).zip(rooms).map(|((node, port), room)| {
         let wire = Wire::new(port, [own, network.members[node].address], room, &tls, credentials);
-        (node, Meeting::new(wire, node < network.local))
+        (node, Meeting::new(wire, node < network.local, network.probe_spacing()))
     });
     Ok(Box::new(Start {
         meetings: meetings.collect(),

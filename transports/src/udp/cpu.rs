@@ -77,9 +77,12 @@ pub(super) struct CpuLink {
 pub(super) struct Probing {
     /// The first silence after which a peer is probed.
     period: Duration,
-    /// Each [`Knocker`] holds a clone.
-    knockers: Arc<Arc<()>>,
+    knockers: Arc<Permits>,
 }
+
+/// Each [`Knocker`] holds a clone of what is inside.
+#[derive(Default)]
+struct Permits(Arc<()>);
 
 impl Probing {
     /// Probes that are `spacing` times rarer than in a small job.
@@ -263,14 +266,14 @@ impl CpuLink {
     /// link's data, and so grow rare. A knock comes from another port, and takes none (D11).
     fn knock(&mut self, now: Instant) -> io::Result<()> {
         let Some(Knocker { socket, last, .. }) = &mut self.knocker else {
-            if Arc::strong_count(&*self.probing.knockers) > KNOCKERS {
+            if Arc::strong_count(&self.probing.knockers.0) > KNOCKERS {
                 return Ok(());
             }
             let own = self.port.socket.local_addr()?.as_socket().zip(self.peer);
             let (own, peer) = own.ok_or(ErrorKind::NotConnected)?;
             let socket = Descriptor::open(|| UdpSocket::bind((own.ip(), 0)))?;
             socket.connect(peer).and_then(|()| socket.set_nonblocking(true))?;
-            let knocker = Knocker { socket, last: now, _permit: Arc::clone(&*self.probing.knockers) };
+            let knocker = Knocker { socket, last: now, _permit: Arc::clone(&self.probing.knockers.0) };
             return self.knocker.insert(knocker).socket.send(&[]).map(drop);
         };
         if now - *last >= PROBE_AFTER {
