@@ -84,7 +84,8 @@ pub unsafe extern "C" fn accl_wait_all(requests: *mut *mut accl_request, count: 
         for index in 0..count {
             // SAFETY: as above; each is null or a box from `accl_start`, and none is there twice.
             let request = unsafe { (*requests.add(index).cast::<Option<Box<accl_request>>>()).take() };
-            if let Some(Err(failed)) = request.map(|request| request.0.wait())
+            if let Some(request) = request
+                && let Err(failed) = request.0.wait()
                 && failed.error.kind() != ErrorKind::Cancelled
             {
                 outcome = outcome.and(Err(failed.error.into()));

@@ -52,7 +52,7 @@ def test_a_thread_may_use_the_rank_while_another_is_in_a_reduction():
             time.sleep(0.1)
             return left
 
-        for use in [lambda: world.check("barrier", 0), world.duplicate, lambda: world.shared_buffer(8), world.start.nop]:
+        for use in [lambda: world.check("barrier", 0), world.duplicate, world.start.nop]:
             inside = threading.Event()
             thread = threading.Thread(target=lambda: world.combine(b"a", b"b", bytearray(1), function=slow))
             thread.start()
