@@ -73,9 +73,8 @@ class Work(dist.Work):
         self._averages.append((tensor, ranks))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout:
-            if not all(request.test(timeout.total_seconds()) for request in self._requests):
-                raise TimedOutError(f"the call is not over after {timeout}")
+        if timeout and not all(request.test(timeout.total_seconds()) for request in self._requests):
+            raise TimedOutError(f"the call is not over after {timeout}")
         for request in self._requests:
             self._status = request.wait()
         if self._copies or self._averages:
