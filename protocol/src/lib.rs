@@ -8,6 +8,7 @@
 
 pub mod arithmetic;
 pub mod call;
+pub mod context;
 pub mod eager_limit;
 pub mod element;
 pub mod endpoint;
@@ -15,10 +16,12 @@ pub mod failure;
 pub mod faults;
 pub mod group;
 pub mod header;
+pub mod heap;
 pub mod journal;
 pub mod layout;
 pub mod links;
 pub mod machine;
+pub mod pairing;
 pub mod roster;
 pub mod schedule;
 pub mod settings;

@@ -96,6 +96,7 @@ class Communicator(Calls[None, Status]):
     ) -> "Communicator":
         """The communicator of `ranks`, numbered in that order. Only they call this, and it sends nothing.
 
+        Subsets and duplicates of one parent with the same `ranks` must be made in the same order on every rank.
         `kept_apart` states that its calls never overlap in time with others that share an FPGA with it.
         """
         return _derived(self._handle.subset(ranks, kept_apart, schedule))
@@ -162,8 +163,8 @@ class Stream:
 
 
 def wait_all(requests: Iterable[Request]) -> list[Status | None]:
-    """Wait for each request in turn, and return what they return."""
-    return [request.wait() for request in requests]
+    """Wait for all under one deadline, and return what they return, or `None` for one that was cancelled."""
+    return _native.wait_all(list(requests))
 
 
 def _derived(handle: Handle) -> Communicator:

@@ -19,15 +19,13 @@ pub struct Handle {
     /// It is taken only by `drop`.
     communicator: Option<Communicator>,
     starts: bool,
-    /// The process that is the rank. A forked child must leave the links alone.
-    process: u32,
 }
 
 #[pymethods]
 impl Handle {
     /// The same communicator, whose `call` returns requests.
     fn starter(&self) -> Self {
-        Self { communicator: self.communicator.clone(), starts: true, process: self.process }
+        Self { communicator: self.communicator.clone(), starts: true }
     }
 
     /// Makes any call. `rank` is its root or peer, and `tag` is also the stream of a stream_put.
@@ -116,8 +114,10 @@ impl Handle {
         Ok(status.map(Status::from))
     }
 
+    #[allow(clippy::too_many_arguments)]
     fn check(
         &self,
+        py: Python<'_>,
         op: &str,
         count: usize,
         dtype: &str,
@@ -125,10 +125,8 @@ impl Handle {
         function: &str,
         compressed: bool,
     ) -> PyResult<()> {
-        self.world()
-            .check(&call::described(op, count, dtype, rank, function, compressed)?)
-            .map(drop)
-            .map_err(raise)
+        let call = call::described(op, count, dtype, rank, function, compressed)?;
+        self.blocking(py, |world| world.check(&call).map(drop))
     }
 
     fn subset(
@@ -220,16 +218,13 @@ impl Handle {
 
 impl From<Communicator> for Handle {
     fn from(communicator: Communicator) -> Self {
-        Self { communicator: Some(communicator), starts: false, process: std::process::id() }
+        Self { communicator: Some(communicator), starts: false }
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        match self.communicator.take() {
-            communicator if self.process == std::process::id() => drop_detached(communicator),
-            inherited => std::mem::forget(inherited),
-        }
+        drop_detached(self.communicator.take());
     }
 }
 

@@ -4,9 +4,13 @@
 //! a progress thread stands in when nobody waits.
 
 mod closing;
+mod communicators;
 mod failure;
 mod notices;
 mod order;
+mod parking;
+mod posted;
+mod process;
 mod progress;
 mod report;
 mod requests;
@@ -14,9 +18,9 @@ mod run;
 mod search;
 mod staging;
 mod stall;
+mod timer;
 mod wait;
 
-use std::collections::HashMap;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,20 +32,25 @@ use accl_protocol::group::Group;
 use accl_protocol::machine::Machine;
 use accl_protocol::roster::Roster;
 use accl_transports::Transport;
+use accl_transports::process::{Mutex, Origin, SignalThread};
 use accl_transports::shm::Arena;
-use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
 use crate::greeting::Agreement;
-use crate::record::{Recorder, SignalThread, Summary};
+use crate::record::{Recorder, Summary};
 use crate::{Error, ErrorKind, Result};
 pub(crate) use closing::HASTY;
+use communicators::Children;
+pub(crate) use communicators::Constructor;
 use notices::{Failed, Notices};
 use order::Order;
+use posted::Usage;
+pub(crate) use process::inherited;
 use progress::{Background, Standby};
 use requests::Requests;
-pub(crate) use requests::Work;
+pub(crate) use requests::{Work, settle};
 pub(crate) use run::{Run, Task};
+pub(crate) use timer::{Awaited, RunId, Timer};
 use wait::Sleepers;
 pub(crate) use wait::{Patience, Waiter};
 
@@ -51,6 +60,7 @@ pub(crate) struct Shared {
     /// Wakes the progress thread.
     standby: Standby,
     signal_thread: Mutex<Option<SignalThread>>,
+    origin: Origin,
     pub cluster: Cluster,
     pub local: Node,
     pub born: Instant,
@@ -75,8 +85,8 @@ pub(crate) struct Core {
     /// What the program has written to its streams.
     pub sources: Streams,
     comms: Vec<Option<Comm>>,
-    /// How many communicators have had each list of members.
-    generations: HashMap<Vec<Node>, u64>,
+    /// The places in `comms` that are free.
+    vacant: Vec<usize>,
     /// Machines between calls, which keep their memory. They are boxed to move cheaply.
     #[allow(clippy::vec_box)]
     machines: Vec<Box<Machine>>,
@@ -89,8 +99,11 @@ pub(crate) struct Core {
     recorder: Recorder,
     /// The latest failure, and how many calls had been issued by then.
     last_failure: Option<(usize, Failed)>,
+    /// When a failure last had the record written, and where.
+    last_record: Option<(Instant, PathBuf)>,
     /// How many calls have failed, here or on ranks that said so, each of which may doom a receive that is not being tried.
     failures: usize,
+    usage: Usage,
     pub closed: bool,
 }
 
@@ -111,6 +124,7 @@ struct Comm {
     told: [Option<Instant>; 2],
     /// Whether no other communicator has had its context, as one may whose generation was stated.
     is_unique: bool,
+    children: Children,
 }
 
 impl Shared {
@@ -119,9 +133,10 @@ impl Shared {
         local: Node,
         transport: Box<dyn Transport>,
         Agreement { sharing, job }: &Agreement,
+        takes_signal: bool,
     ) -> Result<Arc<Self>> {
         let (nodes, lossy) = (cluster.ranks.len(), transport.lossy());
-        let arena = transport.arena().map_or_else(Arena::new, Ok)?;
+        let arena = transport.arena().unwrap_or_else(Arena::private);
         let mut endpoint = Endpoint::new(local, cluster.ranks.iter().map(|rank| rank.kind));
         endpoint.limit_fpga_payload(cluster.medium().max_fpga_payload());
         let core = Core {
@@ -130,15 +145,17 @@ impl Shared {
             endpoint,
             notices: Notices::default(),
             last_failure: None,
+            last_record: None,
             sources: Streams::default(),
             comms: Vec::new(),
-            generations: HashMap::new(),
+            vacant: Vec::new(),
             machines: Vec::new(),
             leaked: vec![0; nodes],
             local,
             timeout: cluster.timeout,
             emulated: cluster.transport.is_emulator(),
             failures: 0,
+            usage: Usage::default(),
             closed: false,
         };
         let engine = Engine {
@@ -151,6 +168,7 @@ impl Shared {
             engine: Mutex::new(engine),
             standby: Standby::default(),
             signal_thread: Mutex::new(None),
+            origin: Origin::here(),
             cluster,
             local,
             arena,
@@ -161,10 +179,13 @@ impl Shared {
                 .map(|other| sharing[local].core.is_some() && other.core != sharing[local].core)
                 .collect(),
         });
-        let weak = Arc::downgrade(&shared);
-        *shared.signal_thread.lock() =
-            SignalThread::start(move || weak.upgrade().iter().for_each(|shared| shared.answer_signal()))?;
+        if takes_signal {
+            let weak = Arc::downgrade(&shared);
+            *shared.signal_thread.lock() =
+                SignalThread::start(move || weak.upgrade().iter().for_each(|shared| shared.answer_signal()))?;
+        }
         if lossy {
+            shared.acknowledge_at_exit();
             shared.rouse(&mut shared.engine.lock())?;
         }
         Ok(shared)
@@ -183,47 +204,6 @@ impl Shared {
 }
 
 impl Core {
-    /// Adds a communicator with one user, and returns its index.
-    pub fn add(&mut self, roster: Arc<Roster>, rank: usize, generation: Option<u64>) -> usize {
-        let counted =
-            self.generations.entry(roster.seats().iter().map(|seat| seat.node).collect()).or_default();
-        let order = Order::new(&roster);
-        let mut group = Group::new(roster, rank, generation.unwrap_or(*counted));
-        *counted += 1;
-        self.comms.iter_mut().flatten().for_each(|other| group.overlap(&mut other.group));
-        let index = self.comms.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.comms.push(None);
-            self.comms.len() - 1
-        });
-        self.comms[index] = Some(Comm {
-            group,
-            order,
-            poison: None,
-            refusal: None,
-            users: 1,
-            next_source: 0,
-            collectives: 0,
-            told: [None; 2],
-            is_unique: generation.is_none(),
-        });
-        index
-    }
-
-    /// Drops one user of a communicator.
-    #[inline]
-    pub fn release(&mut self, index: usize) {
-        let comm = comm(&mut self.comms, index);
-        comm.users -= 1;
-        if comm.users == 0 {
-            self.remove(index);
-        }
-    }
-
-    #[cold]
-    fn remove(&mut self, index: usize) {
-        self.comms[index].take().iter().for_each(|comm| self.recorder.note_dropped(comm.summary()));
-    }
-
     pub fn write_record(&self) -> Result<PathBuf> {
         self.recorder.write(&self.endpoint.journal, self.comms.iter().flatten().map(Comm::summary))
     }
@@ -243,6 +223,7 @@ impl Core {
 
     pub fn abandon(&mut self, index: usize, error: Error) {
         comm(&mut self.comms, index).poison.get_or_insert(error);
+        self.failures += 1;
     }
 
     #[inline]

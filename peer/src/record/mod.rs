@@ -4,8 +4,8 @@
 //! by [`Communicator::write_record`](crate::Communicator::write_record). Ranks in it are world ranks,
 //! but for those in a call's own words.
 
+mod capped;
 mod recorder;
-mod signal;
 
 use std::path::PathBuf;
 
@@ -13,7 +13,6 @@ use accl_protocol::Node;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use recorder::{Recorder, Summary};
-pub(crate) use signal::SignalThread;
 
 /// The environment variable that names the folder for records.
 pub const FOLDER_VARIABLE: &str = "ACCL_RECORDS";

@@ -47,6 +47,14 @@ pub struct Envelope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Posting(u64);
 
+impl Posting {
+    /// Whether it asked to be told, as a request does.
+    #[inline]
+    pub(super) fn is_told(self) -> bool {
+        self.0 & 1 == 1
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Mail {
     /// Envelopes that no receive has got.
@@ -105,7 +113,7 @@ impl Mail {
             Some(posting) => {
                 self.unpost(posting);
                 self.pair(posting, envelope);
-                if posting.0 & 1 == 1 {
+                if posting.is_told() {
                     self.fresh.push(posting);
                 }
             }
@@ -120,6 +128,13 @@ impl Mail {
     pub fn peek(&mut self, pattern: &Pattern) -> Option<Envelope> {
         let number = self.waiting.first(pattern)?;
         self.waiting.entries.get(number).map(|(_, envelope)| *envelope)
+    }
+
+    /// Drops the waiting envelopes that fit `pattern`.
+    pub fn discard(&mut self, pattern: &Pattern) {
+        while let Some(number) = self.waiting.first(pattern) {
+            self.waiting.remove(number);
+        }
     }
 
     /// The envelope that a receive has got.

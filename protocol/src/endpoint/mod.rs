@@ -3,6 +3,7 @@
 //! A step pulls the messages that it wants straight off a link. Whatever stands before them is
 //! *held* until its own call comes.
 
+mod freed;
 mod held;
 mod mail;
 mod notices;
@@ -12,6 +13,7 @@ mod streams;
 
 use std::ops::Range;
 
+use freed::Freed;
 pub(crate) use held::Want;
 use held::{Held, Pool};
 use mail::Mail;
@@ -23,8 +25,8 @@ pub use streams::{StreamChunk, Streams};
 
 use crate::Node;
 use crate::failure::Cause;
-use crate::group::Channel;
-use crate::header::Header;
+use crate::group::{Channel, communicator};
+use crate::header::{Header, Kind};
 use crate::journal::Journal;
 use crate::links::{Hint, LinkError, Links, Taken};
 use crate::settings::RankKind;
@@ -48,12 +50,18 @@ pub struct Endpoint {
     pool: Pool,
     streams: Streams,
     mail: Mail,
+    freed: Freed,
     notices: Notices,
     next_address: u64,
     last_unique: u64,
     /// See [`take_news`](Self::take_news).
     news: bool,
+    /// See [`bound_steps`](Self::bound_steps).
+    steps_are_bounded: bool,
     ended: usize,
+    /// The communicators for which something has been held, while that is noted.
+    arrivals: Vec<u64>,
+    notes_arrivals: bool,
 }
 
 #[derive(Debug)]
@@ -93,13 +101,17 @@ impl Endpoint {
             local,
             notices: Notices::default(),
             mail: Mail::new(peers.len()),
+            freed: Freed::default(),
             peers,
             pool: Pool::default(),
             streams: Streams::default(),
             next_address: ADDRESSES.start,
             last_unique: 0,
             news: false,
+            steps_are_bounded: false,
             ended: 0,
+            arrivals: Vec::new(),
+            notes_arrivals: false,
         }
     }
 
@@ -122,6 +134,23 @@ impl Endpoint {
         std::mem::take(&mut self.news)
     }
 
+    /// Starts or stops noting what [`next_arrival`](Self::next_arrival) reports.
+    #[inline]
+    pub fn note_arrivals(&mut self, noted: bool) {
+        self.notes_arrivals = noted;
+    }
+
+    /// The context of a communicator for which something has been held since this last reported it.
+    #[inline]
+    pub fn next_arrival(&mut self) -> Option<u64> {
+        self.arrivals.pop()
+    }
+
+    /// Whether the call `owner` is halfway through a message to `node`.
+    pub(crate) fn is_sending(&self, owner: u64, node: Node) -> bool {
+        self.peers[node].sender == Some(owner)
+    }
+
     /// The first few messages that are held from `node`, in words.
     pub fn describe_held(&self, node: Node) -> Option<String> {
         self.peers[node].held.describe()
@@ -132,6 +161,15 @@ impl Endpoint {
     pub fn untaken(&self, node: Node) -> impl Iterator<Item = &Header> {
         let peer = &self.peers[node];
         peer.held.firsts().chain(peer.current.iter().map(|(header, _)| header))
+    }
+
+    /// Those of them that belong to the communicator with `context`, notices apart.
+    pub fn untaken_on(&self, node: Node, context: u64) -> impl Iterator<Item = &Header> {
+        let peer = &self.peers[node];
+        let current = peer.current.iter().map(|(header, _)| header).filter(move |header| {
+            header.kind != Kind::Notice && communicator(header.stamp.context.get()) == context
+        });
+        peer.held.firsts_on(context).chain(current)
     }
 
     /// Whether nothing more can be received from `node`.
@@ -235,6 +273,7 @@ impl Endpoint {
         let span = (len as u64).next_multiple_of(4096);
         if self.next_address + span > ADDRESSES.end {
             self.next_address = ADDRESSES.start;
+            self.close_abandoned_windows();
         }
         let start = self.next_address;
         self.next_address += span;

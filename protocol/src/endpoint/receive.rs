@@ -1,16 +1,21 @@
 //! Taking messages off the links: for the step that wants them, or to be held.
 
-use super::held::{Pool, Slot, Want, cost};
+use super::held::{MAX_SPARE_BYTES, Pool, Slot, Want, cost};
 use super::{Endpoint, MAX_HELD_BYTES, MAX_NOTICE_BYTES, Notice, Peer, is_envelope};
 use crate::Node;
 use crate::failure::Cause;
-use crate::group::Channel;
+use crate::group::{Channel, communicator};
 use crate::header::{Header, Kind};
+use crate::heap;
 use crate::links::{LinkError, Links};
 use crate::settings::RankKind;
 
 /// The most bytes of `tuned` collectives that are held from one link to relieve their sender.
 const MAX_RELIEF_BYTES: usize = 2 << 20;
+
+/// Each time that this much more is held, the rank checks that it has memory for as much again. Up to the
+/// first time, spare buffers serve.
+const HEAP_STEP: usize = MAX_SPARE_BYTES;
 
 impl Endpoint {
     /// Finds the next payload bytes, or the empty message, that `want` takes from `from`.
@@ -27,7 +32,7 @@ impl Endpoint {
                 return Ok(None);
             } else if self.peers[from].current.as_ref().is_some_and(|(header, _)| want.takes(header)) {
                 break;
-            } else if !self.hold_current(links, from)? {
+            } else if self.is_clogged(from, self.steps_are_bounded) || !self.hold_current(links, from)? {
                 return Ok(None);
             }
         }
@@ -38,7 +43,7 @@ impl Endpoint {
     ///
     /// An FPGA has no flow control, so its messages are always taken. Those of CPU ranks are taken
     /// to `relieve` them, when this rank cannot send, since both ends may be sending. Stream
-    /// messages are always delivered, and nothing stays in the way of a posted receive.
+    /// messages are always delivered, and a posted receive reads ahead as far as it may.
     /// A failure is kept for the call that needs the link.
     pub fn sweep<L: Links + ?Sized>(&mut self, links: &mut L, relieve: bool) -> bool {
         self.hold_while(links, |endpoint, from| endpoint.sweeps(from, relieve))
@@ -64,9 +69,14 @@ impl Endpoint {
                 let loaded = self.load(links, from);
                 self.news |= between_messages && loaded == Ok(true);
                 match loaded {
-                    Ok(true) if wanted(self, from) && self.hold_current(links, from) == Ok(true) => {
-                        moved = true
-                    }
+                    Ok(true) if wanted(self, from) => match self.hold_current(links, from) {
+                        Ok(true) => moved = true,
+                        Err(limit @ Cause::Link(LinkError::Limit(_))) => {
+                            self.peers[from].fail(limit);
+                            moved = true;
+                        }
+                        _ => break,
+                    },
                     Err(_) if !known => moved = true,
                     _ => break,
                 }
@@ -81,9 +91,12 @@ impl Endpoint {
         match &peer.current {
             _ if from == self.local || peer.failed[0].is_some() => false,
             None => true,
+            Some((header, _)) if self.is_orphan(header) => true,
+            Some(_) if self.mail.seeks(from) && self.may_pass(from) => true,
             Some(_) if self.held_bytes() >= MAX_HELD_BYTES / 2 => false,
             Some((header, _)) if header.stream.is_some() || peer.kind == RankKind::Fpga => true,
-            Some((header, _)) if header.kind == Kind::Notice || self.mail.seeks(from) => true,
+            Some((header, _)) if header.kind == Kind::Notice => true,
+            Some(_) if self.is_short_of_memory() => false,
             Some((header, _)) if Channel::Collective.carries(header) => {
                 relieve && peer.held.bytes < MAX_RELIEF_BYTES
             }
@@ -142,6 +155,8 @@ impl Endpoint {
             self.hold(from, &header, 0, &[])?;
         } else {
             let bytes = links.payload(from).map_err(|error| self.peers[from].fail(error.into()))?;
+            // A link may lend far more at once than should be held.
+            let bytes = &bytes[..bytes.len().min(HEAP_STEP / 2)];
             len = bytes.len();
             if len == 0 {
                 return Ok(false);
@@ -160,18 +175,28 @@ impl Endpoint {
         offset: usize,
         bytes: &[u8],
     ) -> Result<(), Cause> {
-        if self.held_bytes() + cost(bytes) > MAX_HELD_BYTES {
+        if self.is_orphan(header) {
+            self.discard(header);
+            return Ok(());
+        } else if self.held_bytes() + cost(bytes) > MAX_HELD_BYTES {
             return Err(Cause::Full { limit: MAX_HELD_BYTES });
+        }
+        if self.held_bytes() % HEAP_STEP + cost(bytes) >= HEAP_STEP {
+            self.check_heap(cost(bytes))?;
         }
         self.news = true;
         let peer = &mut self.peers[from];
         if header.stream.is_none() && header.kind != Kind::Notice {
-            peer.held.push(&mut self.pool, header, offset, bytes);
-            return Ok(());
+            let context = communicator(header.stamp.context.get());
+            if self.notes_arrivals && self.arrivals.last() != Some(&context) {
+                self.arrivals.push(context);
+            }
+            return Ok(peer.held.push(&mut self.pool, header, offset, bytes)?);
         }
         if offset == 0 {
             peer.partial = self.streams.buffer(header.payload_len());
         }
+        heap::reserve(&mut peer.partial, offset + bytes.len())?;
         peer.partial.extend_from_slice(bytes);
         self.pool.held += bytes.len();
         if offset + bytes.len() == header.payload_len() {
@@ -187,7 +212,22 @@ impl Endpoint {
         Ok(())
     }
 
-    fn held_bytes(&self) -> usize {
+    /// Whether no more is held to relieve senders, since the program needs the memory that is left.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.pool.ceiling.is_some_and(|ceiling| self.held_bytes() >= ceiling)
+    }
+
+    /// Fails if `len` more bytes cannot be held. Relief stops sooner, at half of the memory that was free.
+    #[cold]
+    fn check_heap(&mut self, len: usize) -> Result<(), LinkError> {
+        let held = self.held_bytes();
+        let is_short = heap::check_room(held + len + 2 * HEAP_STEP).is_err();
+        self.pool.ceiling = is_short.then_some(held + len);
+        // What is left must do for reporting the failure.
+        if is_short { heap::check_room(len + HEAP_STEP / 4) } else { Ok(()) }
+    }
+
+    pub(super) fn held_bytes(&self) -> usize {
         self.pool.held + self.streams.cost()
     }
 }

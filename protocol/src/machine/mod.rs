@@ -7,11 +7,11 @@ mod script;
 
 use std::num::NonZeroU64;
 
+pub use accl_simd::{View, ViewMut};
 use memory::Memory;
 pub use memory::{Buffers, CustomReduction};
 use script::Scripts;
 
-use crate::Rank;
 use crate::arithmetic::Arithmetic;
 use crate::call::{Call, Op};
 use crate::endpoint::{Endpoint, Envelope, Posting};
@@ -21,7 +21,9 @@ use crate::header::{Stamp, TAG_ANY};
 use crate::layout::Layouts;
 use crate::links::{Hint, Links};
 use crate::schedule::{Action, After, Algorithm, Schedule, Step};
+use crate::settings::RankKind;
 use crate::stamp::{self, Collective};
+use crate::{Node, Rank};
 
 /// A scratch or staging buffer larger than this is freed at the end of its call.
 const MAX_KEPT_BYTES: usize = 64 << 20;
@@ -167,7 +169,9 @@ impl Machine {
         if call.op.is_collective() {
             group.history.push(Collective { stamp: state.stamp, rendezvous });
         }
-        if firmware && !rendezvous {
+        if rendezvous {
+            group.count_rendezvous(call);
+        } else if firmware {
             group.largest_eager.include(call, group.roster.size());
         }
         if state.lanes.len() < group.roster.size() {
@@ -211,6 +215,9 @@ impl Machine {
         for (seat, lane) in group.roster.seats().iter().zip(&mut self.state.lanes) {
             lane.unflushed = false;
             endpoint.abandon(self.state.owner, seat.node);
+            if lane.window != 0 && seat.kind == RankKind::Cpu {
+                endpoint.abandon_window(seat.node, std::mem::take(&mut lane.window));
+            }
         }
         (self.state.turn, self.state.staging.1, self.state.fresh) = (None, None, false);
         self.release(group, endpoint);
@@ -224,10 +231,22 @@ impl Machine {
             .map(|(_, (step, _))| step)
     }
 
+    /// Whether the call has sent or taken anything.
+    pub fn has_begun(&self) -> bool {
+        self.next_round > 1
+            || self.cursors.iter().any(|cursor| cursor.over || cursor.bytes > 0)
+            || self.send_blocked()
+    }
+
     /// The send that the call got, if it is a recv on the matched channel.
     #[inline]
     pub fn envelope(&self) -> Option<Envelope> {
         self.state.envelope
+    }
+
+    /// Whether the call is halfway through a message to `node`, so that no other can send there.
+    pub fn is_sending(&self, endpoint: &Endpoint, node: Node) -> bool {
+        endpoint.is_sending(self.state.owner, node)
     }
 
     /// The ranks whose links have not yet delivered what the call sent.
@@ -268,7 +287,10 @@ impl Machine {
                 self.cursors.resize(self.scripts.round().steps.len(), Cursor::default());
                 let scratch = self.scripts.round().scratch * call.types.wire.width();
                 if self.scratch.len() < scratch {
-                    self.scratch.resize(scratch, 0);
+                    let failure = |cause| {
+                        Failure::new(ports.group.rank, "making room for partial results".into(), cause)
+                    };
+                    crate::heap::resize(&mut self.scratch, scratch).map_err(|limit| failure(limit.into()))?;
                 }
             } else {
                 self.cursors.clear();
@@ -295,10 +317,10 @@ impl Machine {
         self.pass += 1;
         let rounding = ports.group.roster.firmware().f16_rounding;
         let memory = Memory {
-            streaming: buffers.output.len() >= MIN_STREAMED_BYTES && ports.group.roster.in_memory(),
+            streaming: buffers.output.view().size() >= MIN_STREAMED_BYTES && ports.group.roster.in_memory(),
             input: buffers.input,
             operand: buffers.operand,
-            output: buffers.output,
+            output: buffers.output.reborrow(),
             scratch: &mut self.scratch,
             reduction: buffers.reduction,
             types: call.types,

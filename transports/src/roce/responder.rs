@@ -22,7 +22,7 @@ pub(super) struct Responder {
     pub inbox: Inbox,
     path: Path,
     rkey: u32,
-    expected: Psn,
+    pub expected: Psn,
     /// The number that an FPGA may start with in its place, until its first packet (Q12).
     other_start: Option<Psn>,
     /// How far ahead the latest packet was, while the expected one has been asked for.
@@ -49,7 +49,7 @@ struct Current {
 impl Responder {
     pub fn new(path: Path, rkey: u32, expected: Psn, other_start: Option<Psn>) -> Self {
         Self {
-            inbox: Inbox::new(INBOX),
+            inbox: if path.peer.kind == RankKind::Fpga { Inbox::new(INBOX) } else { Inbox::lazy(INBOX) },
             path,
             rkey,
             expected,

@@ -12,6 +12,7 @@ use rustix::net::{self, RecvFlags};
 use super::LARGE;
 use crate::Watch;
 use crate::inbox::Inbox;
+use crate::process::Descriptor;
 use crate::route::link_error;
 
 /// The most bytes read at once: a run that stays in the second-level cache while it is reduced.
@@ -20,9 +21,12 @@ const RUN: usize = 256 << 10;
 /// How far to read into a message that may be large. Up to here, a copy costs less than a second system call.
 const GLANCE: usize = WORD + (64 << 10);
 
+/// What a [lazy](Reader::lazy) reader asks for at first.
+const FIRST_READ: usize = 2 << 10;
+
 /// The receiving side of a connection.
 pub(super) struct Reader {
-    pub socket: Arc<TcpStream>,
+    pub socket: Arc<Descriptor<TcpStream>>,
     pub inbox: Inbox,
     /// Whether the last header was that of a small message.
     small: bool,
@@ -30,16 +34,23 @@ pub(super) struct Reader {
     backlog: bool,
     /// How much is read when the size of the next message is not known.
     glance: usize,
+    /// The most bytes to read at once.
+    most: usize,
 }
 
 impl Reader {
-    pub fn new(socket: Arc<TcpStream>) -> Self {
-        Self { socket, inbox: Inbox::new(RUN + WORD), small: true, backlog: false, glance: GLANCE }
+    pub fn new(socket: Arc<Descriptor<TcpStream>>) -> Self {
+        Self { socket, inbox: Inbox::new(RUN + WORD), small: true, backlog: false, glance: GLANCE, most: RUN }
     }
 
     /// A reader of messages that should have at most `payload` bytes.
-    pub fn of_at_most(payload: usize, socket: Arc<TcpStream>) -> Self {
+    pub fn of_at_most(payload: usize, socket: Arc<Descriptor<TcpStream>>) -> Self {
         Self { glance: if payload <= LARGE { RUN } else { GLANCE }, ..Self::new(socket) }
+    }
+
+    /// A reader that touches little memory until a read fills what it has.
+    pub fn lazy(socket: Arc<Descriptor<TcpStream>>) -> Self {
+        Self { socket, inbox: Inbox::lazy(RUN + WORD), small: true, backlog: false, glance: GLANCE, most: FIRST_READ }
     }
 
     #[inline]
@@ -118,9 +129,12 @@ impl Reader {
 
     #[inline]
     fn receive(&mut self, wanted: usize) -> usize {
-        let result = net::recv(&*self.socket, self.inbox.spare(wanted), RecvFlags::empty());
+        let result = net::recv(&*self.socket, self.inbox.spare(wanted.min(self.most)), RecvFlags::empty());
         let len = self.received(result.map(|(len, _)| len));
         self.inbox.filled(len);
+        if len == self.most {
+            self.most = RUN;
+        }
         len
     }
 

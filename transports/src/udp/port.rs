@@ -1,11 +1,13 @@
 //! The rank's UDP address, and sending through it with segmentation offload (D1, D7).
 
+use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::process::Descriptor;
 use crate::sys;
 
 /// Room for whatever one read returns.
@@ -23,10 +25,22 @@ const FPGA_BUFFER: i32 = 32 << 20;
 /// The receive buffer that is asked for one CPU rank's datagrams.
 const CPU_BUFFER: i32 = 2 << 20;
 
+/// Lends `read` room for one read. It is the thread's, since a buffer for each link adds up in a large job.
+#[inline]
+pub(crate) fn with_scratch<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
+    thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    // A thread that is ending has none.
+    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+    scratch.resize(READ, 0);
+    let result = read(&mut scratch);
+    let _ = SCRATCH.try_with(|slot| slot.set(scratch));
+    result
+}
+
 /// A socket at the rank's exact address and port.
 #[derive(Clone)]
 pub(crate) struct Port {
-    pub socket: Arc<Socket>,
+    pub socket: Arc<Descriptor<Socket>>,
     /// Whether the route takes many datagrams in one send.
     offload: bool,
 }
@@ -62,7 +76,8 @@ impl Port {
 
     /// The first socket binds without `SO_REUSEADDR`, so that a port in use is noticed.
     fn bind(address: SocketAddr, ours: bool, buffer: i32) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        let socket =
+            Descriptor::open(|| Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None))?;
         // Only a privileged process may pass net.core.rmem_max.
         sys::set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, buffer)
             .or_else(|_| socket.set_recv_buffer_size(buffer as usize))?;
