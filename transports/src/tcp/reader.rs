@@ -50,7 +50,14 @@ impl Reader {
 
     /// A reader that touches little memory until a read fills what it has.
     pub fn lazy(socket: Arc<Descriptor<TcpStream>>) -> Self {
-        Self { socket, inbox: Inbox::lazy(RUN + WORD), small: true, backlog: false, glance: GLANCE, most: FIRST_READ }
+        Self {
+            socket,
+            inbox: Inbox::lazy(RUN + WORD),
+            small: true,
+            backlog: false,
+            glance: GLANCE,
+            most: FIRST_READ,
+        }
     }
 
     #[inline]

@@ -151,12 +151,8 @@ impl CardLink {
 
     #[inline]
     pub fn header(&mut self) -> Result<Option<Header>, LinkError> {
-        if !(self.busy && self.ending.is_none() && self.readers[0].inbox.has_next())
-            && !self.find_message()?
-        {
-            return Ok(None);
-        }
-        self.readers[0].header()
+        let is_next = self.busy && self.ending.is_none() && self.readers[0].inbox.has_next();
+        if is_next || self.find_message()? { self.readers[0].header() } else { Ok(None) }
     }
 
     /// Puts first a connection that has a header, if any has.
