@@ -47,9 +47,9 @@ fn recorded_messages_leave_in_the_recorded_datagrams() {
     }
 }
 
-/// D3: one CPU rank stands in for the FPGA, so that its datagrams come joined by offload.
+/// D3: one CPU rank stands in for the FPGA, so that its datagrams come many to a read.
 #[test]
-fn datagrams_that_the_kernel_joined_arrive() {
+fn batches_of_datagrams_arrive() {
     let mut network = cluster(&[Cpu, Fpga], false);
     let mut receiver = Caller::start(udp::listen, &network);
     network.members.swap(0, 1);
@@ -60,6 +60,15 @@ fn datagrams_that_the_kernel_joined_arrive() {
         sender.flush(1).unwrap();
         (0..8).for_each(|seqn| receiver.expect(1, &message(1, seqn, len)));
     }
+}
+
+/// P6: a switch passes only the short last datagram of a message.
+#[test]
+fn an_mtu_that_drops_full_datagrams_is_named() {
+    let (mut caller, fpgas) = start(&cluster(&[Cpu, Fpga], false));
+    fpgas[0].send(&datagrams(&message(1, 0, 4200))[1]).unwrap();
+    let error = caller.receive(1).unwrap_err().to_string();
+    assert!(error.contains("need MTU 4124"), "{error}");
 }
 
 /// D4, D6. A message of one datagram leaves only a gap in the sequence numbers, which the library checks.

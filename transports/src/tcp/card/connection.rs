@@ -9,6 +9,7 @@ use accl_protocol::links::LinkError;
 use accl_protocol::settings::TcpBuild;
 use socket2::SockRef;
 
+use super::close::{LAST_ACKS, silence};
 use super::dial::Dialled;
 use super::engine::Engine;
 use super::reserve::Reserve;
@@ -84,6 +85,16 @@ impl Connection {
             recovering: false,
         };
         Ok((connection, engine))
+    }
+
+    /// Takes over from the connection `before`, all of whose bytes are acknowledged.
+    pub fn follow(&mut self, before: &Self) {
+        self.reserve.follow(&before.reserve, self.written);
+    }
+
+    /// Readies a connection that is no longer used to be dropped, and says whether the card will not notice that (N7).
+    pub fn retire(&self) -> bool {
+        self.last_write.elapsed() > 2 * LAST_ACKS && silence(&self.socket)
     }
 
     /// The largest segment.

@@ -194,3 +194,10 @@ fn first_offset(payload: usize) -> usize {
     let message = padded_len(payload);
     if message.is_multiple_of(2 * WORD) { 0 } else { (message - WORD) % LINE }
 }
+
+/// A try may have succeeded since it was last looked at.
+impl Drop for CardDial {
+    fn drop(&mut self) {
+        self.tries.iter().for_each(|dialled| _ = close::silence(&dialled.socket));
+    }
+}

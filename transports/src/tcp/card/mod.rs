@@ -193,6 +193,7 @@ impl CardLink {
         if let Some(sender) = &mut self.sender {
             if let Some(loss) = sender.review() {
                 self.ending.get_or_insert_with(|| loss.clone());
+                self.readers.iter_mut().for_each(|reader| reader.inbox.end(loss.clone()));
             }
             // Only the first connection can make this fail.
             let _ = self.dial(network);

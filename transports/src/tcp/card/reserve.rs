@@ -12,7 +12,10 @@ const PROBES: usize = 64;
 /// minutes. The others double it, which covers most of a year.
 const GENTLE_PROBES: usize = 48;
 
-const UNMOVED_PROBES: usize = 3;
+/// A window that this many writes in a row leave as it is has nothing unread. A slow reader can keep step
+/// with ordinary writes for a while, but hardly with the growing pauses between probes, so those count for more.
+const UNMOVED_WRITES: usize = 1024;
+const WRITES_PER_PROBE: usize = 64;
 
 const FIRST_PAUSE: Duration = Duration::from_micros(200);
 
@@ -36,7 +39,7 @@ pub(super) struct Reserve {
     spent: usize,
     /// The largest window so far, which is that of a card with nothing unread.
     largest: usize,
-    /// The latest acknowledgement with its window, and how many probes in a row have not changed that window.
+    /// The latest acknowledgement with its window, and how many writes in a row have not changed that window.
     shown: (u64, usize),
     unmoved: usize,
     may_be_bypass: bool,
@@ -47,6 +50,8 @@ pub(super) struct Reserve {
     /// The writes that the card may not have read: where each ends, and its packets. Then the sum of those.
     writes: VecDeque<(u64, usize)>,
     unread_packets: usize,
+    /// The bytes that lay unread on the connection before, and where in this stream that one was left.
+    inherited: Option<(usize, u64)>,
 }
 
 impl Reserve {
@@ -63,28 +68,46 @@ impl Reserve {
             most_unread: usize::MAX,
             writes: VecDeque::with_capacity(UNREAD_PACKETS + 2 * PROBES),
             unread_packets: 0,
+            inherited: None,
         }
     }
 
     /// Notes the `window` that the card has shown behind the `acknowledged` bytes.
     #[inline]
     pub fn see(&mut self, acknowledged: u64, window: usize) {
-        // A probe takes from a window that has anything unread, so one that probes leave as it is has all been read.
+        // What stands in for a card may shrink its window for other reasons.
         if acknowledged != self.shown.0 {
-            self.unmoved = if self.spent > 0 && window == self.shown.1 { self.unmoved + 1 } else { 0 };
+            let writes = if self.spent > 0 { WRITES_PER_PROBE } else { 1 };
+            self.unmoved = if window == self.shown.1 { self.unmoved + writes } else { 0 };
             self.shown = (acknowledged, window);
         }
-        self.largest = if self.unmoved >= UNMOVED_PROBES { window } else { self.largest.max(window) };
+        self.largest = if self.unmoved >= UNMOVED_WRITES { window } else { self.largest.max(window) };
         let unread = self.largest.saturating_sub(window);
         if unread > BACKLOG {
             self.backlog_at = acknowledged;
         }
         let is_behind = self.may_be_bypass && acknowledged < self.backlog_at + PROOF;
-        self.most_unread = if is_behind { BYPASS_QUEUE } else { usize::MAX };
         let read = acknowledged.saturating_sub(unread as u64);
+        self.inherited = self.inherited.filter(|&(_, at)| read <= at);
+        let elsewhere = self.inherited.map_or(0, |(bytes, _)| bytes);
+        self.most_unread = if is_behind { BYPASS_QUEUE.saturating_sub(elsewhere) } else { usize::MAX };
         while let Some((_, packets)) = self.writes.pop_front_if(|(end, _)| *end <= read) {
             self.unread_packets -= packets;
         }
+    }
+
+    /// Takes over from the connection `before`, at `at` in this stream.
+    ///
+    /// All connections share the card's queues, and it reads in order. So what was unread there counts
+    /// until it has read something here.
+    pub fn follow(&mut self, before: &Self, at: u64) {
+        let elsewhere = before.inherited.map_or(0, |(bytes, _)| bytes);
+        self.inherited = Some((before.largest.saturating_sub(before.shown.1) + elsewhere, at));
+        self.largest = self.largest.max(before.largest);
+        self.backlog_at = at;
+        self.writes.clear();
+        self.writes.push_back((at + 1, before.unread_packets));
+        self.unread_packets = before.unread_packets;
     }
 
     /// Notes that the card has dropped a segment, as it does when its queue is full.
@@ -161,12 +184,25 @@ mod tests {
         assert_eq!(most, [40, 247, 40, 40, 247]);
     }
 
+    /// N3.
+    #[test]
+    fn what_is_unread_on_the_last_connection_counts_until_the_next_is_read() {
+        let [mut old, mut new] = [(); 2].map(|()| Reserve::new(262_140, false));
+        old.note_packets(57_600, 300);
+        old.see(57_600, 262_140 - 57_600);
+        new.follow(&old, 1);
+        new.see(193, 262_140 - 192);
+        assert_eq!(new.usable_packets(), 84);
+        new.see(321, 262_140 - 128);
+        assert_eq!(new.usable_packets(), 384);
+    }
+
     #[test]
     fn a_window_that_has_shrunk_for_good_is_not_taken_for_unread_data() {
         let mut reserve = Reserve::new(262_140, true);
-        for probe in 1..=4 {
+        for probe in 1..=17 {
             reserve.see(128 * probe, 100_000);
-            assert_eq!(reserve.usable(100_000) > 0, probe == 4);
+            assert_eq!(reserve.usable(100_000) > 0, probe == 17);
             reserve.note_probe(128);
         }
     }

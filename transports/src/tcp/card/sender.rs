@@ -1,7 +1,7 @@
 //! Sending to a card: cutting packets for its engine, and choosing the connection that can carry them.
 
 use std::net::TcpStream;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use accl_protocol::Node;
@@ -9,11 +9,11 @@ use accl_protocol::header::Header;
 use accl_protocol::links::{LinkError, Taken};
 use accl_protocol::settings::RankKind;
 
-use super::close::silence;
 use super::connection::{Connection, IF_BYPASS, RECORD};
 use super::dial::{CardDial, Dialled};
 use super::engine::Engine;
 use crate::packets::{LINE, Packets, strands};
+use crate::process::Descriptor;
 use crate::route::link_error;
 use crate::settle::Settle;
 use crate::{Network, Symptom, Watch};
@@ -29,12 +29,13 @@ pub(in crate::tcp) struct Sender {
     pub(super) engine: Engine,
     pub settle: Settle,
     node: Node,
+    first: Weak<Descriptor<TcpStream>>,
     current: Connection,
     packets: Packets,
     /// How many bytes wait when the next write is tried.
     write_at: usize,
-    /// Where in the current stream the latest message starts.
-    message_start: u64,
+    /// Where in the current stream the latest two messages start.
+    message_starts: [u64; 2],
     /// Connections on which the message that came next would have ended one word before a line (N2).
     parked: Vec<Connection>,
     /// The dial for another, and how many have been opened.
@@ -64,9 +65,10 @@ impl Sender {
             settle,
             node,
             packets: packets_for(&current, engine),
+            first: Arc::downgrade(&current.socket),
             write_at: current.burst(),
             current,
-            message_start: 0,
+            message_starts: [0; 2],
             parked: Vec::new(),
             dial: None,
             spares: 0,
@@ -104,7 +106,10 @@ impl Sender {
         let mut so_far = Taken::Nothing;
         loop {
             if !self.packets.is_within_message() {
-                self.message_start = self.current.written() + self.packets.bytes().len() as u64;
+                let start = self.current.written() + self.packets.bytes().len() as u64;
+                if start != self.message_starts[1] {
+                    self.message_starts = [self.message_starts[1], start];
+                }
             }
             match self.packets.take_until(
                 header,
@@ -188,7 +193,7 @@ impl Sender {
     pub fn symptom(&mut self) -> Option<Symptom> {
         if self.held && !self.settle.is_over() {
             return Some(self.settle.holding());
-        } else if let Some(dial) = &self.dial {
+        } else if let Some(dial) = self.dial.as_ref().filter(|_| self.held) {
             return Some(Symptom::Cause(format!("has not accepted a further connection: {}", dial.outcome)));
         }
         self.guarded(Self::sample).ok()?;
@@ -210,7 +215,9 @@ impl Sender {
 
     #[inline]
     fn sample(&mut self) -> Result<(), LinkError> {
-        let mut last_start = self.message_start;
+        // A message that has not been written lies behind no hole.
+        let [before, latest] = self.message_starts;
+        let mut last_start = if latest < self.current.written() { latest } else { before };
         if self.engine.has_lines() {
             let behind_line = self.current.next_number()?.wrapping_sub(1) as usize % LINE + 1;
             last_start = last_start.max(self.current.written().saturating_sub(behind_line as u64));
@@ -238,22 +245,25 @@ impl Sender {
             return Ok(true);
         }
         let fits = |parked: &Connection| parked.next_number().is_ok_and(|next| !strands(next as usize, len));
-        let next = match self.parked.iter().position(fits) {
-            Some(index) => self.parked.remove(index),
-            None => match self.open_spare(network, len)? {
-                Some(spare) => spare,
-                None => return Ok(false),
-            },
-        };
-        next.next_number()?;
+        if !self.parked.iter().any(fits) {
+            // One that was dialled for another message may not fit this one.
+            let spare = self.open_spare(network, len)?;
+            spare.iter().try_for_each(|spare| spare.next_number().map(drop))?;
+            self.parked.extend(spare);
+        }
+        let Some(index) = self.parked.iter().position(fits) else { return Ok(false) };
+        let mut next = self.parked.remove(index);
+        next.follow(&self.current);
         self.packets = packets_for(&next, self.engine);
-        self.message_start = next.written();
+        self.message_starts = [next.written(); 2];
         self.parked.push(std::mem::replace(&mut self.current, next));
-        if self.parked.len() > PARKED {
-            // The link's reader keeps the first connection open, since the card may send on it.
-            if let Some(socket) = Arc::into_inner(self.parked.remove(0).socket) {
-                silence(&socket);
-            }
+        // The first connection stays, since the card may send on it.
+        let is_spare = |parked: &Connection| !std::ptr::eq(Arc::as_ptr(&parked.socket), self.first.as_ptr());
+        while self.parked.len() > PARKED
+            && let Some(index) = self.parked.iter().position(is_spare)
+            && self.parked[index].retire()
+        {
+            self.parked.remove(index);
         }
         Ok(true)
     }
