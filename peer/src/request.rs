@@ -183,6 +183,12 @@ impl<I, O> Request<I, O> {
         Some(self.slot.state.lock().outcome.clone()?.ok()?.0)
     }
 
+    /// Once the call is over: its error, or its duration and, of a receive, its status. The buffers stay here.
+    pub fn outcome(&self) -> Option<Result<(Duration, Option<Status>)>> {
+        let outcome = self.slot.state.lock().outcome.clone()?;
+        Some(outcome.map(|(duration, status)| (duration, self.slot.receives.then_some(status))))
+    }
+
     /// In a forked child nothing would ever end the call.
     fn fail_if_inherited(&self) {
         if let Err(error) = self.session.0.check_process()

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use accl_peer::ErrorKind;
+use accl_peer::{ErrorKind, Failed, Finished};
 use accl_transports::process::Origin;
 use parking_lot::RwLock;
 use pyo3::prelude::*;
@@ -14,6 +14,7 @@ use crate::error::{ClosedError, raise, seconds};
 use crate::wait::{drop_detached, waiting};
 
 type Running = accl_peer::Request<Inputs, Operand>;
+type Ended = Result<Finished<Inputs, Operand>, Failed<Inputs, Operand>>;
 
 /// A call in progress. It keeps its buffers alive until it is over, even if it is dropped.
 #[pyclass(frozen, module = "accl_peer")]
@@ -42,9 +43,8 @@ impl Request {
     ///
     /// If so, its buffer is untouched and `wait` raises `CancelledError`. Otherwise the call goes on.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
-        self.check_process()?;
-        let cancelled = waiting(py, || self.running.read_recursive().as_ref().map(Running::cancel))?;
-        Ok(cancelled.unwrap_or_else(|| self.is_cancelled()))
+        self.settle_if(py, Running::cancel)?;
+        Ok(self.is_cancelled())
     }
 
     /// The seconds from the call's issue to its end, once `wait` or `test` has seen it succeed.
@@ -69,20 +69,40 @@ impl Request {
         matches!(self.outcome.get(), Some(Err(error)) if error.kind() == ErrorKind::Cancelled)
     }
 
-    /// Waits at most `limit`. If the call is then over, keeps its outcome and lets go of its buffers.
+    /// Waits at most `limit`, and says whether the call is then over. If so, keeps its outcome.
     fn settle(&self, py: Python<'_>, limit: Duration) -> PyResult<bool> {
+        self.settle_if(py, |running| running.wait_for(limit))?;
+        Ok(self.outcome.get().is_some())
+    }
+
+    /// Keeps the outcome if there is none yet and `ends` says that the call is over.
+    fn settle_if(&self, py: Python<'_>, ends: impl FnOnce(&Running) -> bool + Send) -> PyResult<()> {
         self.check_process()?;
-        let (over, _buffers) = waiting(py, || {
-            let over = self.running.read_recursive().as_ref().is_none_or(|request| request.wait_for(limit));
-            let finished = over.then(|| self.running.write()).and_then(|mut running| {
-                let finished = running.take()?.wait();
-                let outcome = finished.as_ref().map(|finished| (finished.duration, finished.status));
-                self.outcome.get_or_init(|| outcome.map_err(|failed| failed.error.clone()));
-                Some(finished)
-            });
-            (over, finished)
+        let _buffers = waiting(py, || {
+            let guard = self.running.read_recursive();
+            if let Some(running) = self.unsettled(&guard)
+                && ends(running)
+                && let Some(outcome) = running.outcome()
+            {
+                self.outcome.get_or_init(|| outcome);
+            }
+            drop(guard);
+            self.release()
         })?;
-        Ok(over)
+        Ok(())
+    }
+
+    fn unsettled<'a>(&self, running: &'a Option<Running>) -> Option<&'a Running> {
+        running.as_ref().filter(|_| self.outcome.get().is_none())
+    }
+
+    /// Takes the buffers of a settled call, unless another wait still reads it. Every reader ends with this.
+    ///
+    /// It must not block: that wait may go on for long, or be the one under this thread's signal handler.
+    fn release(&self) -> Option<Ended> {
+        self.outcome.get()?;
+        let running = self.running.try_write()?.take()?;
+        Some(running.wait())
     }
 }
 
@@ -136,10 +156,15 @@ fn among<T: Send>(
     wait: fn(&[Option<&Running>]) -> T,
 ) -> PyResult<T> {
     requests.iter().try_for_each(|request| request.get().check_process())?;
-    waiting(py, || {
-        let guards = Vec::from_iter(requests.iter().map(|request| request.get().running.read_recursive()));
-        wait(&Vec::from_iter(guards.iter().map(|guard| guard.as_ref())))
-    })
+    let requests = requests.iter().map(Py::get);
+    let (result, _buffers) = waiting(py, || {
+        let guards = Vec::from_iter(requests.clone().map(|request| request.running.read_recursive()));
+        let running = requests.clone().zip(&guards).map(|(request, guard)| request.unsettled(guard));
+        let result = wait(&Vec::from_iter(running));
+        drop(guards);
+        (result, Vec::from_iter(requests.filter_map(Request::release)))
+    })?;
+    Ok(result)
 }
 
 /// The sender of a message, its tag, and its bytes on the wire.

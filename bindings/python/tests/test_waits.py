@@ -72,3 +72,38 @@ def test_a_communicator_may_be_collected_inside_a_reduction():
         world.combine(b"a", b"b", out, function=lambda left, right: gc.collect() and right)
         assert out == b"b"
     """)
+
+
+def test_a_signal_handler_may_cancel_the_request_that_is_waited_for():
+    in_a_process("""if True:
+        import pytest, signal
+
+        for wait in [accl_peer.Request.wait, lambda request: [accl_peer.wait_any([request]), request.wait()]]:
+            buffer, seen = bytearray(1), []
+            request = world.start.recv(buffer, 0, 1)
+            signal.signal(signal.SIGALRM, lambda *_: seen.extend([request.cancel(), request.test()]))
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(accl_peer.CancelledError):
+                wait(request)
+            assert seen == [True, True]
+            buffer.clear()  # This raises while the request holds it.
+    """)
+
+
+def test_a_request_may_be_settled_while_another_thread_waits_for_it_among_others():
+    in_a_process("""if True:
+        import pytest
+
+        buffer, statuses = bytearray(1), []
+        first, second = world.start.recv(buffer, 0, 1), world.start.recv(bytearray(1), 0, 2)
+        thread = threading.Thread(target=lambda: statuses.extend(accl_peer.wait_all([first, second])))
+        thread.start()
+        time.sleep(0.1)
+        assert first.cancel()
+        with pytest.raises(accl_peer.CancelledError):
+            first.wait()
+        world.send(b"x", 0, 2)
+        thread.join()
+        assert [status and status.tag for status in statuses] == [None, 2]
+        buffer.clear()  # This raises while the request holds it.
+    """)
