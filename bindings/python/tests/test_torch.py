@@ -61,8 +61,8 @@ def test_an_fpga_gets_the_calls_that_upstreams_process_group_makes(fpga, shape, 
 
 
 def test_a_matrix_is_cut_by_rows_as_upstream_does_and_refused_where_that_hangs(fpga):
-    with pytest.raises(accl_peer.RefusedError, match=r"allreduce \(sum\) of 512 f32"):
-        dist.all_reduce(torch.zeros(258, 2))
+    with pytest.raises(accl_peer.RefusedError, match=r"allreduce \(sum\) of 16384 f32.* over max_eager_bytes"):
+        dist.all_reduce(torch.zeros(258, 64))
 
 
 def test_what_cannot_be_done_is_named(fpga):
@@ -84,3 +84,28 @@ def test_a_failure_reaches_the_future(fpga):
     fpga.link.shutdown(socket.SHUT_RDWR)
     with pytest.raises(RuntimeError, match="PeerLostError"):
         future.wait()
+
+
+def test_futures_complete_with_signals_blocked_and_in_a_forked_child():
+    program = """if True:
+        import os, signal, time
+        import accl_peer
+        from accl_peer.torch.work import Work
+
+        def job():
+            with accl_peer.init(accl_peer.Cluster.local(1), 0) as world:
+                work = Work([])
+                work.add(world.start.recv(bytearray(1), 0, 1))
+                mask = work.get_future().then(lambda _: signal.pthread_sigmask(signal.SIG_BLOCK, []))
+                world.send(b"x", 0, 1)
+                assert {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1} <= mask.wait()
+
+        job()
+        time.sleep(0.1)  # An idle thread is what keeps an executor from starting another.
+        if os.fork() == 0:
+            signal.alarm(20)
+            job()
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -1,5 +1,7 @@
 """One torch collective, which may be several calls, and its tensors as their buffers."""
 
+import os
+import signal
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -25,8 +27,22 @@ _DTYPES: dict[torch.dtype, DType] = {
     torch.uint64: "u64",
 }
 
-# Its threads complete futures. They start when first needed.
-_completer = ThreadPoolExecutor(thread_name_prefix="accl-future")
+# Its threads complete futures. They start when first needed, and leave signals to the program's threads.
+_completer: ThreadPoolExecutor
+
+
+def _create_completer() -> None:
+    global _completer
+    _completer = ThreadPoolExecutor(
+        thread_name_prefix="accl-future",
+        initializer=signal.pthread_sigmask,
+        initargs=(signal.SIG_BLOCK, signal.valid_signals()),
+    )
+
+
+_create_completer()
+# A forked child has none of the threads, but the executor would count on them.
+os.register_at_fork(after_in_child=_create_completer)
 
 
 class Work(dist.Work):
