@@ -18,7 +18,8 @@ use crate::Result;
 /// receiver has taken the data.
 ///
 /// A forked child may read, write and drop one that it inherits, with no effect on its parent's. Until it
-/// writes to a page, it may see what the parent writes there later.
+/// writes to a page, it may see what the parent writes there later, since this is shared memory. A
+/// program that forks to take a snapshot must copy the buffer first.
 ///
 /// ```
 /// # use accl_peer::cluster::{Cluster, TransportKind};
