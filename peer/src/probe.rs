@@ -54,7 +54,6 @@ impl Communicator {
             deserted: None,
             outcome: Ok(None),
         };
-        engine.core.note_caller();
         engine.core.endpoint.note_probe(from, true);
         shared.wait(&mut engine, Patience::Within(limit), &mut probe);
         probe.interrupt(&mut engine.core);
@@ -105,7 +104,8 @@ impl Waiter for Probe {
         if self.polls || self.source != ANY_SOURCE || !core.is_deserted(self.comm) {
             return Duration::MAX;
         }
-        let deadline = self.deserted.get_or_insert(Deadline::starting(now, core.patience_when_deserted()));
+        let deadline =
+            self.deserted.get_or_insert_with(|| Deadline::starting(now, core.patience_when_deserted()));
         deadline.nap_at(now).unwrap_or_else(|| {
             self.outcome = Err(Error::deserted());
             Duration::ZERO

@@ -11,37 +11,24 @@ use accl_protocol::group::{Channel, Group};
 use accl_protocol::links::LinkError;
 
 use super::order::Order;
+use super::process::is_only_thread;
 use super::{Core, Run, comm, report};
 use crate::{Error, ErrorKind};
 
 /// How often polling doubles what a receive may read past.
 const WIDENING: Duration = Duration::from_millis(50);
 
-/// How long a wait for any source outlasts the other ranks, if only one thread has used this rank.
+/// How long a wait for any source outlasts the other ranks, if the program has no other thread.
 const DESERTED: Duration = Duration::from_secs(3);
-
-thread_local! {
-    /// Its address tells threads apart.
-    static THREAD: u8 = const { 0 };
-}
 
 /// What is known of how the program uses this rank.
 #[derive(Default)]
 pub(super) struct Usage {
-    first_thread: Option<usize>,
-    several_threads: bool,
     /// When a poll last let a receive read further.
     widened: Option<Instant>,
 }
 
 impl Core {
-    /// Notes that this thread makes a call.
-    #[inline]
-    pub fn note_caller(&mut self) {
-        let thread = THREAD.with(|mark| std::ptr::from_ref(mark).addr());
-        self.usage.several_threads |= *self.usage.first_thread.get_or_insert(thread) != thread;
-    }
-
     /// Whether a communicator has other ranks, and all of them have closed.
     pub fn is_deserted(&self, index: usize) -> bool {
         let seats = self.group_of(index).roster().seats();
@@ -51,7 +38,7 @@ impl Core {
 
     /// How long a wait for any source then goes on, since another thread may still send to this rank.
     pub fn patience_when_deserted(&self) -> Duration {
-        if self.usage.several_threads { self.timeout } else { DESERTED.min(self.timeout) }
+        if is_only_thread() { DESERTED.min(self.timeout) } else { self.timeout }
     }
 
     /// Lets requests and probes read further on the links from `nodes`, and from the ranks that those have

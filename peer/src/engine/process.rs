@@ -1,5 +1,6 @@
-//! A rank when its process forks or exits.
+//! A rank in its process: the other threads, a fork and the exit.
 
+use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -11,6 +12,9 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long a process that exits tries for an engine that another thread holds.
 const EXIT_LIMIT: Duration = Duration::from_millis(20);
+
+/// The library's threads, as `/proc` names them.
+const OWN_THREADS: [&str; 2] = ["accl-progress", "accl-signal"];
 
 /// The ranks whose peers rely on them to acknowledge, and the process that they are in.
 static RANKS: Mutex<Option<(Origin, Vec<Weak<Shared>>)>> = Mutex::new(None);
@@ -50,6 +54,19 @@ pub(crate) fn inherited(rank: usize) -> Error {
         "rank {rank} belongs to the process that this one was forked from; a child can only join a job of its own"
     );
     Error::new(ErrorKind::Closed, message)
+}
+
+/// Whether the process is known to have no thread but this one and the library's own.
+#[cold]
+pub(super) fn is_only_thread() -> bool {
+    let Ok(caller) = fs::read_link("/proc/thread-self") else { return false };
+    let Ok(mut threads) = fs::read_dir("/proc/self/task") else { return false };
+    threads.all(|thread| {
+        let Ok(thread) = thread else { return false };
+        caller.ends_with(thread.file_name())
+            || fs::read_to_string(thread.path().join("comm"))
+                .is_ok_and(|name| OWN_THREADS.contains(&name.trim_end()))
+    })
 }
 
 extern "C" fn acknowledge_all() {

@@ -104,7 +104,6 @@ impl Run {
     /// Gives `task`, which has been admitted, its place in the communicator's order.
     #[inline(always)]
     pub fn issue(core: &mut Core, index: usize, task: &mut Task, request: bool) -> Self {
-        core.note_caller();
         let (call, comm) = (&task.call, comm(&mut core.comms, index));
         let (roster, rank) = (comm.group.roster(), comm.group.rank());
         let channel = roster.channel(rank, call);

@@ -12,3 +12,4 @@ mod process;
 #[path = "../library/rig.rs"]
 mod rig;
 mod signals;
+mod threads;

@@ -127,6 +127,7 @@ fn any_source_fails_only_when_every_other_rank_has_closed() {
             late.send([9], 0, 1).unwrap();
             assert_eq!(served.wait().unwrap().output, [9]);
             scope.spawn(|| late.close().unwrap());
+            master.set_timeout(10 * SHORT);
             fails(promptly(|| unserved.wait()), PeerLost, &["from any rank"]);
             drop(master);
         });
