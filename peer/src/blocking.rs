@@ -57,7 +57,9 @@ impl Communicator {
         let mut receiving = Run::issue(&mut engine.core, self.index(), &mut receiving, false);
         receiving.persistence = if sent { self.shared().persistence(&engine) } else { 0 };
         let mut both = [sending, Blocking::new(&mut receiving, &mut outputs)];
-        self.shared().wait(&mut engine, Patience::Unlimited, &mut both);
+        if !self.shared().wait(&mut engine, Patience::Unlimited, &mut both) {
+            self.shared().check_process()?;
+        }
         let [sent, received] = both.map(Blocking::outcome);
         // The first to fail has the cause, and the other only says that the communicator is poisoned.
         let failure = engine.core.poison(self.index()).filter(|_| sent.is_err() || received.is_err());
@@ -80,7 +82,9 @@ impl Communicator {
         run.persistence = self.shared().persistence(&engine);
         let _entered = run.span.take().map(|span| span.entered());
         let mut blocking = Blocking::new(&mut run, buffers);
-        self.shared().wait(&mut engine, Patience::Unlimited, &mut blocking);
+        if !self.shared().wait(&mut engine, Patience::Unlimited, &mut blocking) {
+            self.shared().check_process()?;
+        }
         blocking.outcome().inspect_err(|_| self.shared().deliver_later(&mut engine))
     }
 }

@@ -288,9 +288,11 @@ impl Drop for Handle {
 
 impl Drop for Session {
     fn drop(&mut self) {
+        // In a forked child this does nothing. The interrupt hook may also fork during it.
+        let closed = self.0.close();
         if self.0.is_inherited() {
             std::mem::forget(self.0.clone());
-        } else if let Err(error) = self.0.close() {
+        } else if let Err(error) = closed {
             tracing::warn!("rank {} was dropped, and nobody has seen this: {error}", self.0.local);
         }
     }

@@ -12,7 +12,7 @@ thread_local! {
 
 /// Runs `body`, whose waits call `interrupted` for every 50 ms in which nothing moves, and end if it
 /// says so. It is called on this thread, with no lock held. If it panics, the wait ends in the same way before
-/// the panic goes on.
+/// the panic goes on. If it forks, the child's call fails with [`Closed`](crate::ErrorKind::Closed).
 ///
 /// A blocking call then fails with [`Interrupted`](crate::ErrorKind::Interrupted), which poisons its
 /// communicator. A probe, a stream's read and `wait_for` end as at their deadline, and the waits

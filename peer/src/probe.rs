@@ -56,6 +56,7 @@ impl Communicator {
         };
         engine.core.endpoint.note_probe(from, true);
         shared.wait(&mut engine, Patience::Within(limit), &mut probe);
+        shared.check_process()?;
         probe.interrupt(&mut engine.core);
         if probe.deserted.is_some() && matches!(probe.outcome, Ok(None)) {
             probe.outcome = Err(Error::deserted());

@@ -201,7 +201,13 @@ impl<I, O> Request<I, O> {
     fn drive(&self, patience: Patience) -> bool {
         self.fail_if_inherited();
         let shared = &self.session.0;
-        self.slot.is_over() || shared.wait(&mut shared.engine.lock(), patience, &mut Over(&self.slot.marks))
+        if self.slot.is_over()
+            || shared.wait(&mut shared.engine.lock(), patience, &mut Over(&self.slot.marks))
+        {
+            return true;
+        }
+        self.fail_if_inherited();
+        self.slot.is_over()
     }
 
     fn take(&self) -> Result<Finished<I, O>, Failed<I, O>> {

@@ -98,6 +98,7 @@ impl Stream {
         let filling = Filling { id: self.id, len: 0, deadline: None };
         let mut reader = Reader { take, outcome: Ok(None), filling: Some(filling), timed_out: false };
         shared.wait(&mut engine, Patience::Unlimited, &mut reader);
+        shared.check_process()?;
         reader.outcome.map_err(|error| self.context(error))?.ok_or_else(|| {
             let message = format!("timed out after {limit:?} awaiting {} bytes from one sender", bytes.len());
             self.context(Error::new(ErrorKind::TimedOut, message))
@@ -128,6 +129,7 @@ fn await_sinks<T>(
     shared.check_process()?;
     let mut reader = Reader { take, outcome: Ok(None), filling: None, timed_out: false };
     shared.wait(&mut shared.engine.lock(), Patience::Within(limit), &mut reader);
+    shared.check_process()?;
     reader.outcome
 }
 

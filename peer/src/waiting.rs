@@ -79,7 +79,7 @@ fn wait_for(requests: &[impl Pending], goal: Goal) {
         for (rank, timer) in &mut timers {
             waiter.rank = rank;
             let mut engine = rank.engine.lock();
-            if rank.wait(&mut engine, Patience::Within(TURN), &mut waiter) {
+            if rank.wait(&mut engine, Patience::Within(TURN), &mut waiter) || rank.is_inherited() {
                 return;
             }
             engine.supervise(timer, &mut waiter, Instant::now());

@@ -31,6 +31,7 @@ impl Shared {
         }
         if !std::thread::panicking() {
             self.wait(&mut engine, Patience::Unlimited, &mut requests::Owed);
+            self.check_process()?;
         }
         if engine.core.closed {
             return Ok(());
@@ -47,6 +48,7 @@ impl Shared {
             }
             None => (timeout, self.confirm_last_collectives(&mut engine)),
         };
+        self.check_process()?;
         let Engine { core, requests, sleepers, .. } = &mut *engine;
         if std::mem::replace(&mut core.closed, true) {
             return unseen.map_or(Ok(()), Err);
@@ -88,6 +90,9 @@ impl Shared {
         let core = &mut engine.core;
         let awaited = healthy(core).into_iter().flat_map(|index| unconfirmed(core.group(index))).collect();
         self.wait(engine, Patience::Within(PARTING), &mut Parting { awaited, any_message: true });
+        if self.is_inherited() {
+            return None;
+        }
         let core = &mut engine.core;
         let mismatch = healthy(core).into_iter().find_map(|index| {
             core.disagreement(index, false).or_else(|| unanswered_offer(core, index)).or_else(|| {

@@ -103,6 +103,9 @@ pub(super) struct Sleepers {
 
 impl Shared {
     /// Drives the engine until `waiter` is done, and says whether it is.
+    ///
+    /// If not, the interrupt hook may have forked, so the caller must [check](Self::check_process) that
+    /// before it uses the engine again.
     #[inline]
     pub fn wait(
         &self,
@@ -114,6 +117,9 @@ impl Shared {
         engine.background.enter(caller);
         let mut wait = Wait { shared: self, engine, waiter, caller, over: false };
         let done = self.drive(wait.engine, patience, wait.waiter);
+        if !done && self.is_inherited() {
+            return false;
+        }
         wait.over = true;
         drop(wait);
         settle(engine);
@@ -171,7 +177,7 @@ impl Shared {
                 }
                 match self.look(engine, patience, waiter, clock, &mut timer, now) {
                     Some(idle) => yielding = self.crowded || !caller || idle >= patience.spin(),
-                    None => break waiter.attempt(engine) == Progress::Done,
+                    None => break !self.is_inherited() && waiter.attempt(engine) == Progress::Done,
                 }
             }
             match yielding {
@@ -228,7 +234,10 @@ impl Shared {
         let hook = interrupt::hook();
         if let Some(interrupted) = hook.filter(|_| now - clock.asked >= interrupt::PERIOD) {
             clock.asked = now;
-            if MutexGuard::unlocked(engine, interrupted) {
+            let ends = MutexGuard::unlocked(engine, interrupted);
+            if self.is_inherited() {
+                return None;
+            } else if ends {
                 waiter.interrupt(&mut engine.core);
                 return None;
             }
@@ -282,6 +291,9 @@ impl<W: Waiter> Drop for Wait<'_, '_, W> {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.over {
+            if self.shared.is_inherited() {
+                return;
+            }
             self.waiter.interrupt(&mut self.engine.core);
         }
         self.engine.sleepers.ring();

@@ -3,6 +3,7 @@
 
 mod delivery;
 mod fork;
+mod forking_hook;
 mod limits;
 #[allow(dead_code)]
 #[path = "../library/ordinary_user.rs"]
