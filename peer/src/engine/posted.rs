@@ -1,6 +1,6 @@
 //! Receives that no send has matched: how far they read ahead, and how they end without harm (X5, X7).
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use accl_protocol::Node;
@@ -26,6 +26,14 @@ const DESERTED: Duration = Duration::from_secs(3);
 pub(super) struct Usage {
     /// When a poll last let a receive read further.
     widened: Option<Instant>,
+    /// By sender: the sends that have stood in the way of a request that other ranks depend on.
+    backlogs: BTreeMap<Node, Backlog>,
+}
+
+/// A time in which the program has taken nothing of what is held from one sender.
+struct Backlog {
+    since: Instant,
+    taken: u64,
 }
 
 impl Core {
@@ -69,6 +77,27 @@ impl Core {
             return Duration::ZERO;
         }
         WIDENING
+    }
+
+    /// Lets requests read further on the link from `node` if the program has long taken nothing of what stands
+    /// in their way, and returns when to look again.
+    ///
+    /// Whether `node` has entered the same collective cannot be seen, since its notice stands behind those sends too.
+    /// But it would time out if it were held back for good.
+    pub(super) fn make_way_if_neglected(&mut self, node: Node, now: Instant) -> Duration {
+        if !self.endpoint.holds_back_from(node) {
+            return Duration::MAX;
+        }
+        let (taken, period) = (self.endpoint.taken_from(node), self.notice_period());
+        let backlog = self.usage.backlogs.entry(node).or_insert(Backlog { since: now, taken });
+        if backlog.taken != taken {
+            *backlog = Backlog { since: now, taken };
+        }
+        let left = period.saturating_sub(now.saturating_duration_since(backlog.since));
+        if left.is_zero() {
+            self.endpoint.widen(node);
+        }
+        left
     }
 
     pub(super) fn order(&self, index: usize) -> &Order {

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use accl_protocol::call::Op;
 use accl_protocol::endpoint::{ANY_NODE, Posting};
 use accl_protocol::machine::Progress;
 use accl_transports::Deadline;
@@ -212,6 +213,21 @@ impl Engine {
         let runs = self.requests.blockers(&self.core, waiter.requests(self).open.into_iter());
         let senders = runs.iter().flat_map(|run| run.needs(&mut self.core)).collect();
         self.core.make_way_slowly(senders, now)
+    }
+
+    /// Likewise for the requests that other ranks depend on, though nobody here waits for them.
+    pub(super) fn serve_owed(&mut self, now: Instant) -> Duration {
+        let Self { core, requests, .. } = self;
+        if requests.is_empty() || !core.endpoint.holds_back() {
+            return Duration::MAX;
+        }
+        let owed = requests.heads().filter(|run| run.plan.call.op != Op::Recv);
+        let senders: BTreeSet<_> = owed.flat_map(|run| run.stuck_on(core)).collect();
+        let mut next = Duration::MAX;
+        for sender in senders {
+            next = next.min(core.make_way_if_neglected(sender, now));
+        }
+        next
     }
 }
 

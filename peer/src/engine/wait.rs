@@ -260,8 +260,8 @@ impl Shared {
                 Patience::Unlimited => {
                     engine.supervise(timer.get_or_insert_with(|| Timer::new(now)), waiter, now)
                 }
-                Patience::Background => Duration::MAX,
-                Patience::Within(_) => engine.serve_poll(waiter, now),
+                Patience::Background => engine.serve_owed(now),
+                Patience::Within(_) => engine.serve_poll(waiter, now).min(engine.serve_owed(now)),
             });
         }
         if left.is_zero() {

@@ -4,6 +4,7 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use accl_peer::ErrorKind::{Cancelled, PeerLost, TimedOut};
+use accl_peer::Function::Sum;
 use accl_peer::cluster::TransportKind::{Shm, Tcp};
 use accl_peer::{ANY_SOURCE, Communicator, Family, Streamed, op, wait_all, wait_any};
 use tokio::runtime::Builder;
@@ -201,6 +202,52 @@ fn a_collective_that_is_waited_for_reads_past_a_backlog() {
         }
         promptly(|| world.start(op::barrier()).wait()).unwrap();
     });
+}
+
+/// X5.
+#[test]
+fn a_collective_that_nobody_waits_for_reads_past_a_backlog_before_its_sender_times_out() {
+    side_by_side([(Shm, false), (Tcp, false), (Shm, true)], |(transport, is_busy)| {
+        let [first, second] = pair(&cluster(2, transport, Family::Tuned));
+        [&first, &second].into_iter().for_each(|world| world.set_timeout(Duration::from_secs(8)));
+        let backlog = first.start(op::send(vec![7u8; 64 << 20], 1, 1));
+        let started = second.start(op::allreduce([2], [0], Sum));
+        let mut total = [0];
+        scope(|scope| {
+            let blocking = scope.spawn(|| first.allreduce([1], &mut total, Sum).unwrap());
+            while is_busy && !blocking.is_finished() {
+                second.nop().unwrap();
+                sleep(Duration::from_micros(200));
+            }
+        });
+        assert_eq!([total, started.wait().unwrap().output], [[3]; 2]);
+        let mut received = vec![0u8; 64 << 20];
+        second.recv(&mut received, 0, 1).unwrap();
+        assert!(received == backlog.wait().unwrap().input);
+    });
+}
+
+/// X5.
+#[test]
+fn an_idle_receive_and_an_early_barrier_beside_slow_receives_keep_holding_a_sender_back() {
+    let [producer, consumer] = pair(&cluster(2, Shm, Family::Tuned));
+    consumer.set_timeout(Duration::from_secs(4));
+    let _stop = consumer.start(op::recv([0], 0, 99));
+    let message = std::sync::Arc::new(vec![7u8; 1 << 20]);
+    let sends = Vec::from_iter((0..64).map(|_| producer.start(op::send(message.clone(), 1, 1))));
+    let mut received = vec![0u8; 1 << 20];
+    sleep(Duration::from_millis(1500));
+    let barrier = consumer.start(op::barrier());
+    for taken in 0..sends.len() {
+        if taken < 16 {
+            sleep(SHORT / 2);
+        }
+        let sent = sends.iter().filter(|send| send.duration().is_some()).count();
+        assert!(sent < taken + 32, "{sent} MiB were sent before {taken} were received");
+        consumer.recv(&mut received, 0, 1).unwrap();
+    }
+    producer.barrier().unwrap();
+    barrier.wait().unwrap();
 }
 
 #[test]

@@ -103,6 +103,8 @@ pub(super) struct Held {
     pub bytes: usize,
     /// The cost up to which a wait has let posted receives add to them, until one is taken.
     pub allowance: usize,
+    /// How many have been taken.
+    pub taken: u64,
 }
 
 /// Where a piece is in a [`Held`].
@@ -149,6 +151,7 @@ impl Held {
         if let Some(piece) = self.queues[queue].remove(index) {
             self.bytes -= cost(&piece.bytes);
             self.allowance = 0;
+            self.taken += 1;
             pool.held -= cost(&piece.bytes);
             if self.queues[queue].is_empty() {
                 self.flows.remove(&flow(&piece.header));

@@ -146,7 +146,13 @@ impl Endpoint {
             && self.peers[from].current.as_ref().is_some_and(is_send)
     }
 
-    fn holds_back_from(&self, from: Node) -> bool {
+    /// A count that grows whenever the program takes some of what is held from `from`.
+    pub fn taken_from(&self, from: Node) -> u64 {
+        self.peers[from].held.taken
+    }
+
+    /// [`holds_back`](Self::holds_back) for the link from `from`.
+    pub fn holds_back_from(&self, from: Node) -> bool {
         let stops_search =
             self.mail.seeks(from) && self.peers[from].current.is_some() && !self.may_pass(from);
         (stops_search || self.is_clogged(from, true)) && !self.is_full()
