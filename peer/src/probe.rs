@@ -95,7 +95,9 @@ impl Waiter for Probe {
 
     fn check_deadline(&mut self, core: &mut Core, now: Instant) -> Duration {
         let (Ok(None), Some(from)) = (&self.outcome, self.from) else { return Duration::MAX };
-        if core.endpoint.holds_back() {
+        if !self.polls && core.make_room() {
+            return Duration::ZERO;
+        } else if core.endpoint.holds_back() {
             if self.polls {
                 return core.make_way_slowly([from].into(), now);
             } else if core.make_way([from].into()) {

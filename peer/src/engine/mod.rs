@@ -6,6 +6,7 @@
 mod closing;
 mod communicators;
 mod failure;
+mod memory;
 mod notices;
 mod order;
 mod parking;

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use accl_protocol::Node;
 use accl_protocol::call::{ANY_SOURCE, Op};
 use accl_protocol::eager_limit::Disagreement;
-use accl_protocol::endpoint::MAX_HELD_BYTES;
 use accl_protocol::failure::Cause;
 use accl_protocol::group::Channel;
 use accl_protocol::header::Stamp;
@@ -77,7 +76,7 @@ impl Run {
         } else {
             let stall = self.describe_stall(core, &format!("timed out after {:?}", core.timeout));
             match core.endpoint.is_full() {
-                true => Error::new(ErrorKind::Protocol, Cause::Full { limit: MAX_HELD_BYTES })
+                true => Error::new(ErrorKind::Protocol, Cause::Full { limit: core.endpoint.held_limit() })
                     .and(format_args!("It {stall}")),
                 false => Error::new(ErrorKind::TimedOut, stall),
             }

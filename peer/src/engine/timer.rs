@@ -144,7 +144,7 @@ impl Engine {
         if waited >= SLOW && !std::mem::replace(&mut timer.logged, true) {
             first.log_stall(core);
         }
-        let mut next = nap;
+        let mut next = if core.make_room() { Duration::ZERO } else { nap };
         if core.endpoint.holds_back() {
             let mut senders: BTreeSet<_> = blockers.all().flat_map(|run| run.needs(core)).collect();
             // As a last resort: any receive that is posted here may be what the others wait for.

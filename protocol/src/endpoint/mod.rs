@@ -31,7 +31,8 @@ use crate::journal::Journal;
 use crate::links::{Hint, LinkError, Links, Taken};
 use crate::settings::RankKind;
 
-/// The most bytes that wait for calls or stream readers, over all links.
+/// The most bytes that wait for calls or stream readers, over all links, unless a wait
+/// [raises](Endpoint::raise_held_limit) that.
 pub const MAX_HELD_BYTES: usize = 1 << 30;
 
 /// The addresses that this rank offers. They are made up, and within the 48 bits that an FPGA keeps.
@@ -58,6 +59,9 @@ pub struct Endpoint {
     news: bool,
     /// See [`bound_steps`](Self::bound_steps).
     steps_are_bounded: bool,
+    /// The most bytes that are held as a rule, and how many more a wait has allowed.
+    usual_limit: usize,
+    extra_room: usize,
     ended: usize,
     /// The communicators for which something has been held, while that is noted.
     arrivals: Vec<u64>,
@@ -109,6 +113,8 @@ impl Endpoint {
             last_unique: 0,
             news: false,
             steps_are_bounded: false,
+            usual_limit: MAX_HELD_BYTES,
+            extra_room: 0,
             ended: 0,
             arrivals: Vec::new(),
             notes_arrivals: false,

@@ -178,8 +178,10 @@ impl Endpoint {
         if self.is_orphan(header) {
             self.discard(header);
             return Ok(());
-        } else if self.held_bytes() + cost(bytes) > MAX_HELD_BYTES {
-            return Err(Cause::Full { limit: MAX_HELD_BYTES });
+        } else if self.held_bytes() + cost(bytes) > self.held_limit() {
+            return Err(Cause::Full { limit: self.held_limit() });
+        } else if self.held_bytes() < self.usual_limit / 4 {
+            self.extra_room = 0;
         }
         if self.held_bytes() % HEAP_STEP + cost(bytes) >= HEAP_STEP {
             self.check_heap(cost(bytes))?;

@@ -15,8 +15,8 @@ const TURNS: usize = 64;
 /// How much of one link is held for requests and probes, until a wait [widens](Endpoint::widen) that (X5).
 const READ_AHEAD: usize = 8 << 20;
 
-/// No search holds more than this in all, which leaves room for the calls that are under way.
-const MAX_SEARCHED_BYTES: usize = MAX_HELD_BYTES - (16 << 20);
+/// A search stops this far below the limit, which leaves room for the calls that are under way.
+const RESERVE: usize = 16 << 20;
 
 impl Endpoint {
     /// Posts a receive. With `tell`, [`next_match`](Self::next_match) reports a match that comes later.
@@ -127,7 +127,29 @@ impl Endpoint {
 
     /// Whether so much is held that no search goes on.
     pub fn is_full(&self) -> bool {
-        self.held_bytes() >= MAX_SEARCHED_BYTES
+        self.held_bytes() + RESERVE >= self.held_limit()
+    }
+
+    /// The most bytes that may be held at present.
+    pub fn held_limit(&self) -> usize {
+        self.usual_limit + self.extra_room
+    }
+
+    /// Puts `bytes` in the place of [`MAX_HELD_BYTES`] as that limit, so that a test can reach it.
+    #[doc(hidden)]
+    pub fn set_usual_limit(&mut self, bytes: usize) {
+        self.usual_limit = bytes;
+    }
+
+    /// Raises that limit by a step, if as much as it allows would still be left of the `free` bytes of memory.
+    /// Says whether it did. The limit falls back once most of what is held has been taken.
+    pub fn raise_held_limit(&mut self, free: usize) -> bool {
+        let step = self.usual_limit / 4;
+        let fits = free.saturating_sub(step) >= self.held_limit() + step;
+        if fits {
+            self.extra_room += step;
+        }
+        fits
     }
 
     /// Has the steps that are tried from now on read past sends only as far as a posted receive would, or not.
