@@ -275,7 +275,7 @@ mod tests {
         let (mut buffer, mut lendable) = (arena.allocate(MIN_LOAN).unwrap(), fork::Lendable::default());
         buffer.fill(1);
         assert_eq!(lendable.offset_of(file, &buffer[7..]), Some(7));
-        let window = Window::map(file, 0..MIN_LOAN).unwrap();
+        let window = Window::map(file, 0..MIN_LOAN, false).unwrap();
 
         fork::detach(file, 7);
         // SAFETY: detached pages stay as they are.

@@ -156,10 +156,12 @@ fn slide(
     }
     let old = windows[kind].take().map(|window| window.range());
     let allowance = limits::address_space() / WINDOW_PARTS / neighbours;
-    let window = Window::map(file, span(old, needed.clone(), allowance, file_len)).or_else(|_| {
+    // On an AMD EPYC, a sender takes twice as long to refill a block that was read through a read-only page.
+    let map = |range| Window::map(file, range, kind == POOL);
+    let window = map(span(old, needed.clone(), allowance, file_len)).or_else(|_| {
         // The program has used up its address space. The other window's is enough to go on with.
         *windows = [None, None];
-        Window::map(file, span(None, needed, 1, file_len))
+        map(span(None, needed, 1, file_len))
     });
     windows[kind] = Some(window.map_err(local)?);
     Ok(())

@@ -129,8 +129,10 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn map(file: &File, range: Range<usize>) -> io::Result<Self> {
-        let bytes = Mapping::shared(file, range.clone(), ProtFlags::READ)?.hide_from_children()?;
+    /// Nothing is written through it, even if it is `writable`.
+    pub fn map(file: &File, range: Range<usize>, writable: bool) -> io::Result<Self> {
+        let protection = if writable { READ_WRITE } else { ProtFlags::READ };
+        let bytes = Mapping::shared(file, range.clone(), protection)?.hide_from_children()?;
         Ok(Self { bytes, offset: range.start })
     }
 
