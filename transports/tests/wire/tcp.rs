@@ -155,6 +155,8 @@ fn padded(message: &Message) -> Vec<u8> {
 
 /// A listener with the FPGA engine's options: MSS 4096, and neither SACK nor timestamps.
 fn listen(host: &Host, network: &Network, buffer: usize) -> Socket {
+    // Linux can delay an acknowledgement for as long as the sender waits to retransmit.
+    host.run(&format!("ip route add {} dev wire quickack 1", network.members[0].address.ip()));
     host.set("ipv4/tcp_sack", "0");
     host.set("ipv4/tcp_timestamps", "0");
     let listener = host.enter(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
@@ -174,7 +176,8 @@ fn observe<C: FnOnce() + Send>(
     sender: impl FnOnce(&Network) -> C + Send,
 ) -> Seen {
     let hosts = Host::pair(mtu);
-    let network = network(&hosts, full);
+    // A card that may be a bypass build is never sent enough to fill its window.
+    let network = Network { tcp_build: Some(TcpBuild::Dram), ..network(&hosts, full) };
     hosts[1].set("ipv4/tcp_window_scaling", "0");
     let listener = listen(&hosts[1], &network, 65_535);
     let capture = Capture::start(&hosts[1]);
